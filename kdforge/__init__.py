@@ -1,0 +1,62 @@
+"""Knowledge distillation from a TOML recipe.
+
+Names load on first use, so that `import kdforge` imports no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kdforge.commands.run import Result as Result
+    from kdforge.commands.run import resume as resume
+    from kdforge.commands.run import run as run
+    from kdforge.console import Console as Console
+    from kdforge.errors import UserError as UserError
+    from kdforge.errors import suggest as suggest
+    from kdforge.files import cache_folder as cache_folder
+    from kdforge.files import digest as digest
+    from kdforge.files import import_file as import_file
+    from kdforge.files import replacing as replacing
+    from kdforge.parts.data import DataContext as DataContext
+    from kdforge.parts.data import Dataset as Dataset
+    from kdforge.parts.data import Split as Split
+    from kdforge.parts.evaluator import Evaluator as Evaluator
+    from kdforge.parts.loss import LossContext as LossContext
+    from kdforge.parts.loss import declare as declare
+    from kdforge.parts.models import Model as Model
+    from kdforge.parts.models import ModelContext as ModelContext
+    from kdforge.parts.models import Student as Student
+    from kdforge.parts.models import Teacher as Teacher
+    from kdforge.parts.outputs import Outputs as Outputs
+    from kdforge.parts.outputs import Targets as Targets
+    from kdforge.parts.task import Task as Task
+    from kdforge.recipe.schema import Part as Part
+    from kdforge.registry.hooks import hookimpl as hookimpl
+    from kdforge.teacher.adaptation import Adaptation as Adaptation
+    from kdforge.training.objective import build_loss as build_loss
+
+_NAMES_BY_MODULE = {
+    "commands.run": ["Result", "resume", "run"],
+    "console": ["Console"],
+    "errors": ["UserError", "suggest"],
+    "files": ["cache_folder", "digest", "import_file", "replacing"],
+    "parts.data": ["DataContext", "Dataset", "Split"],
+    "parts.evaluator": ["Evaluator"],
+    "parts.loss": ["LossContext", "declare"],
+    "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
+    "parts.outputs": ["Outputs", "Targets"],
+    "parts.task": ["Task"],
+    "recipe.schema": ["Part"],
+    "registry.hooks": ["hookimpl"],
+    "teacher.adaptation": ["Adaptation"],
+    "training.objective": ["build_loss"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'kdforge' has no attribute {name!r}")
+        return getattr(import_module(f"kdforge.{_MODULE_OF[name]}"), name)

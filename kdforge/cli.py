@@ -1,0 +1,90 @@
+"""The command line. Each command's code is imported only when it runs, so help needs no torch."""
+
+import argparse
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kdforge.errors import RunError, UserError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kdforge", description="Distil a big model into a small one.")
+    parser.add_argument("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.set_defaults(function=f"kdforge.commands.{function}")
+        return subparser
+
+    def changes(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("--data", metavar="PATH", help="use this data in place of the recipe's")
+        subparser.add_argument(
+            "--set", metavar="KEY=VALUE", action="append", default=[], help="change one key, such as train.epochs=3"
+        )
+
+    def recipe(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or the name of a shipped recipe")
+        changes(subparser)
+
+    def processes(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("--processes", metavar="N", type=int, default=1, help="train in N processes, one a GPU")
+
+    def folder(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("folder", metavar="RUN", help="a run's folder")
+
+    def as_json(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON, and nothing else")
+
+    run = command("run", "run:run", "train, evaluate and save a student")
+    recipe(run)
+    run.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one under runs/)")
+    processes(run)
+    run.add_argument("--resume", action="store_true", help="continue --out if it holds a run")
+
+    resume = command("resume", "run:resume", "continue a run from its last checkpoint")
+    folder(resume)
+    changes(resume)
+    processes(resume)
+
+    recipe(command("check", "check:check", "build everything, try one step, and estimate time and disk"))
+
+    plugins = command("list-plugins", "list_plugins:list_plugins", "show what is installed, or one part's options")
+    plugins.add_argument("name", metavar="NAME", nargs="?")
+    as_json(plugins)
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        from importlib.metadata import version
+
+        print(f"kdforge {version('kdforge')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(build_parser().parse_args(argv))
+    try:
+        pkgutil.resolve_name(arguments.pop("function"))(**arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, RunError, KeyboardInterrupt) as error:
+        _report(str(error) or "Stopped.")
+        return getattr(error, "exit_code", 130)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _report(f"{error.filename}: {error.strerror}.")
+        return UserError.exit_code
+    return 0
+
+
+def _report(message: str) -> None:
+    from kdforge.console import printable
+
+    rank = os.environ.get("RANK", "0")
+    print(printable(message if rank == "0" else f"process {rank}: {message}"), file=sys.stderr)

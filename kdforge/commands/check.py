@@ -1,0 +1,153 @@
+"""`kdforge check`: builds everything and tries a step, without writing a run."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdforge.commands.execute import explained
+from kdforge.commands.run import PathLike
+from kdforge.console import Console, duration
+from kdforge.errors import in_file, under
+from kdforge.files import cache_folder
+from kdforge.parts.outputs import only
+from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.schema import Ramp, Stage
+from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.teacher.adaptation import Adaptation
+from kdforge.teacher.frozen import rows_of
+from kdforge.training.hardware import Hardware
+from kdforge.training.job import Job, assemble
+from kdforge.training.loop import apply_transforms
+from kdforge.training.objective import Objective
+from kdforge.training.reads import Reads
+from kdforge.training.step import Batch, Reading, Step
+from kdforge.views.order import in_chunks
+
+_DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
+
+
+def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
+    resolved = load_recipe(recipe, data, set)
+    hardware, console = Hardware(resolved.stages[0].train.precision, workers=0), Console()
+    with in_file(resolved.source), explained(), hardware.own_random_numbers():
+        job = assemble(resolved, hardware, console, cache_folder() / "teacher")
+        adaptation = Adaptation(job, trial=True)
+        if job.teacher:
+            with under("teacher"):
+                job.teacher.fit(adaptation)
+        shapes = {
+            key: shape for reads in (*job.stage_reads, job.evaluation_reads) for key, shape in reads.shapes.items()
+        }
+        console.table(
+            ["output", "shape of one sample"], ([key, " x ".join(map(str, shapes[key]))] for key in sorted(shapes))
+        )
+        seconds, stored, epoch = 0.0, 0, 0
+        for number, (stage, reads) in enumerate(zip(resolved.stages, job.stage_reads, strict=True)):
+            if len(resolved.stages) > 1:
+                console.say(f"Stage {number + 1}")
+            apply_transforms(stage, job.student)
+            stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
+            seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + stage.train.epochs
+    weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
+    machine = hardware.describe()
+    besides = ", besides fine-tuning the teacher" if adaptation.skipped_training else ""
+    console.say(
+        f"Time: about {duration(seconds)} on this {machine['device']} in {machine['precision']}, from an empty store{besides}."
+    )
+    # A checkpoint holds the weights and two moments, and two checkpoints exist while one replaces the other.
+    console.say(f"Disk: {stored / 1e6:,.1f} MB of teacher outputs, and about {7 * weights / 1e6:,.0f} MB for the run.")
+    console.say("The recipe is ready to run.")
+
+
+def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[float, int]:
+    """Print the stage's terms. Returns the seconds and the stored bytes that it would take."""
+    order, loader, feed = job.order(stage), job.loader(job.split), job.feed(job.split, reads)
+    # A batch with the usual number of labels, and with some even where they are rare.
+    batches = order.batches(0)
+    labels = job.split.labelled[batches].sum(1)
+    rows = batches[np.abs(labels - max(labels.mean(), 1)).argmin()]
+    live_forms = feed.live_forms()
+    teacher_seconds, teacher = _timed(job, lambda: feed.outputs(rows, loader.load_one(rows, live_forms), [len(rows)]))
+    load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [job.student.input_form]))
+    batch = Batch(inputs, [len(rows)], teacher, job.split.targets(rows, 0).to(job.hardware.device))
+    objective, _ = job.objective(stage, job.examples(job.split)[0])
+    _show_terms(job, stage, objective, reads, batch)
+
+    step = Step(job.student.train(), reads.student, objective, stage.train, job.hardware, job.recipe.seed)
+    # At a rate of 0, and the best of three: the first step also picks kernels and makes the optimiser's state.
+    step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(3))
+
+    epochs, val = stage.train.epochs, len(job.data.val)
+    views = job.views_to_store(first_epoch, epochs)
+    if reason := feed.why_not_stored(views, job.recipe.caching.cache_gb):
+        job.console.say(f"The teacher will run live: {reason}.")
+        views = []
+    teacher_samples = (len(views) or epochs) * len(job.split) + (0 if first_epoch else val)
+    evaluations = math.ceil(epochs / stage.train.eval_every) * val * (step_seconds / 3 + load_seconds)
+    seconds = epochs * order.steps * (step_seconds + load_seconds) + (
+        teacher_samples * teacher_seconds + evaluations
+    ) / len(rows)
+    return seconds, feed.view_bytes() * len(views)
+
+
+def _timed(job: Job, work: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    outcome = work()
+    if job.hardware.device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, outcome
+
+
+def _show_terms(job: Job, stage: Stage, objective: Objective, reads: Reads, batch: Batch) -> None:
+    """Each term's value, and its share of the gradient on the student's weights, with ramps at their largest."""
+    student = Reading(job.student, reads.student).train()
+    count = batch.counts[0]
+    parts = [slice(rows[0], rows[-1] + 1) for rows in in_chunks(np.arange(count), stage.train.micro_batch or count)]
+
+    def forward(part: slice) -> dict[str, Tensor]:
+        job.hardware.seed(part.start)
+        with job.hardware.autocast(job.hardware.precision != "fp16"):  # unscaled fp16 gradients underflow
+            return student(rows_of(batch.inputs, part))
+
+    with torch.no_grad():
+        pieces = [forward(part) for part in parts]
+    whole = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+    leaves = {key: part.requires_grad_() for key, part in whole.items() if part.is_floating_point()}
+    outputs = only(dict.fromkeys(reads.student) | whole, "student")
+    weights = [max(t.weight.start, t.weight.end) if isinstance(t.weight, Ramp) else t.weight for t in stage.terms]
+    values, norms = [], []
+    for weight, value in zip(weights, objective.unweighted(outputs, batch.teacher, batch.targets, 0), strict=True):
+        student.zero_grad()
+        if value.requires_grad:
+            gradients = torch.autograd.grad(weight * value, list(leaves.values()), materialize_grads=True)
+            for part in parts:
+                local = forward(part)
+                torch.autograd.backward([local[key] for key in leaves], [gradient[part] for gradient in gradients])
+        values.append(value.item())
+        norms.append(float(torch.nn.utils.get_total_norm([p.grad for p in student.parameters() if p.grad is not None])))
+    student.zero_grad()
+    total = sum(filter(math.isfinite, norms)) or 1.0
+    table = [
+        [
+            term.name,
+            f"{weight:g}",
+            f"{value:.4g}",
+            f"{norm / total:.1%}",
+            _verdict(value + norm, norm / total, len(norms)),
+        ]
+        for term, weight, value, norm in zip(stage.terms, weights, values, norms, strict=True)
+    ]
+    job.console.table(["loss", "weight", "value", "share of gradient", ""], table)
+
+
+def _verdict(number: float, share: float, terms: int) -> str:
+    if not math.isfinite(number):
+        return "not finite: the run would stop"
+    if share < _DEAD_SHARE:
+        return "dead: raise its weight, or remove it"
+    return "drowns the others: lower its weight" if share > _DROWNING_SHARE and terms > 1 else ""

@@ -1,0 +1,157 @@
+"""What each process of a run does, from the recipe to the result."""
+
+import errno
+import platform
+import shlex
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from kdforge.commands.run import PathLike
+from kdforge.commands.summary import say_finished, show_result
+from kdforge.console import Console
+from kdforge.errors import Interrupted, RunError, UserError, in_file, under
+from kdforge.files import cache_folder, digest
+from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.schema import Recipe
+from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.run_folder.folder import RunFolder, new_folder
+from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_changed_recipe
+from kdforge.teacher.adaptation import Adaptation
+from kdforge.teacher.frozen import weights_digest
+from kdforge.training.evaluation import Evaluation
+from kdforge.training.hardware import Hardware
+from kdforge.training.job import Job, assemble
+from kdforge.training.loop import evaluation_batch, train
+from kdforge.training.signals import signals_raised
+
+_PACKAGES = ("kdforge", "torch", "accelerate", "numpy")
+
+
+def execute(
+    recipe: RecipeLike, data: PathLike | None, overrides: Overrides, out: PathLike | None, resume: bool, quiet: bool
+) -> tuple[Path, dict[str, Any]]:
+    started = time.monotonic()
+    resolved = load_recipe(recipe, data, overrides)
+    settings = resolved.stages[0].train
+    hardware = Hardware(settings.precision, settings.workers)
+    quiet = quiet or not hardware.is_main
+    with ExitStack() as stack:
+        stack.enter_context(signals_raised())
+        stack.enter_context(hardware.own_random_numbers())
+        folder = None
+        if out is not None:  # claimed first, so that a taken folder is refused before any slow work
+            folder = stack.enter_context(RunFolder.claim(Path(out), hardware, resume))
+        record = folder.read("run.json") if folder else None
+        if folder and record:
+            with in_file(resolved.source):
+                refuse_changed_recipe(record["recipe"], resolved.to_table())
+            if finished := folder.read("result.json"):
+                say_finished(folder.path, quiet)
+                return folder.path, finished
+            hardware.precision = record["precision"]
+
+        store = cache_folder() / "teacher"
+        if resolved.caching.cache is False:
+            store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kdforge-"))) / "teacher"
+        with in_file(resolved.source), explained():
+            job = assemble(resolved, hardware, Console(quiet), store)
+        contents = _contents(job)
+        if record:
+            refuse_changed_contents(record["contents"], contents)
+        if folder is None:
+            path = hardware.on_main(lambda: new_folder(Path(resolved.source).stem))
+            folder = stack.enter_context(RunFolder.claim(path, hardware, resume=False))
+        with _resumable(folder.path), in_file(resolved.source), explained():
+            folder.describe({"recipe": resolved.to_table(), "contents": contents, "precision": hardware.precision})
+            folder.write_recipe(resolved.to_table())
+            result = _distil(job, folder, started)
+        show_result(job, result, folder.student)
+        return folder.path, result
+
+
+def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
+    ready = time.monotonic()
+    if job.teacher:
+        with under("teacher"):
+            job.teacher.fit(Adaptation(job))
+    adapted = time.monotonic()
+    position = train(job, folder)
+    trained = time.monotonic()
+    metrics = Evaluation(job, evaluation_batch(job))(exact=True)
+    folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
+    folder.save_student(job.student)
+    settings = job.recipe.stages[-1].train
+    result = {
+        "format": FORMAT,
+        "task": job.recipe.task.use,
+        "classes": job.data.classes,
+        "samples": {"train": len(job.split), "labelled": int(job.split.labelled.sum()), "val": len(job.data.val)},
+        "metrics": metrics,
+        "saved": {
+            "choice": "best" if position.best_epoch else "last",
+            "epoch": position.best_epoch or position.epoch,
+            "by": settings.select,
+            "averaged": bool(settings.ema),
+        },
+        "epochs": position.epoch,
+        "steps": position.step,
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+        "hardware": job.hardware.describe(),
+        "timings": {
+            "setup": round(ready - started, 2),
+            "adapt": round(adapted - ready, 2),
+            "train": round(trained - adapted, 2),
+            "total": round(time.monotonic() - started, 2),
+        },
+    }
+    folder.write("result.json", result)
+    folder.checkpoints.remove()
+    return result
+
+
+def _contents(job: Job) -> dict[str, str]:
+    """Hashes of what the recipe only points at."""
+    recipe: Recipe = job.recipe
+    contents = job.data.contents() | {"classes": digest(job.data.classes)}
+    contents |= {f"the plugin {file}": digest(file.read_bytes()) for file in recipe.plugins}
+    return contents | {"the teacher's weights": digest([weights_digest(frozen.model) for frozen in job.frozen])}
+
+
+@contextmanager
+def _resumable(path: Path) -> Iterator[None]:
+    command = f"Continue with: kdforge resume {shlex.quote(str(path))}"
+    try:
+        yield
+    except Interrupted as stop:
+        raise Interrupted(f"Stopped. {command}", stop.exit_code) from None
+    except RunError as error:
+        raise (RunError(f"{error} {command}") if error.resumable else error) from error.__cause__
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the failures that a machine's limits cause into words that name the fix."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            advice = "Set train.micro_batch, or lower it: the losses still see the whole batch."
+            raise RunError(f"out of memory. {advice}", resumable=True) from error
+        raise
+    except ValueError as error:
+        if "more than 1 value per channel" in str(error):
+            message = "batch norm got a single sample. Give each process and each train.micro_batch two or more."
+            raise UserError(message, "train.batch_size") from error
+        raise
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, SafetensorError) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(f"can't write to disk: {error}. The last checkpoint is whole.", resumable=True) from error
+        raise

@@ -1,0 +1,1 @@
+"""What each kind of plugin part is given and must give back."""

@@ -1,0 +1,75 @@
+"""What a data set gives the core."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kdforge.console import Console
+from kdforge.parts.outputs import Targets
+
+
+@dataclass(frozen=True)
+class DataContext:
+    """`scored_classes` is set when a finished run is scored: number the labels by it, and only `val` is needed.
+
+    `scoring_everything` says that the data is not the run's own, so nothing in it needs to be held out.
+    """
+
+    console: Console
+    scored_classes: list[str] | None = None
+    scoring_everything: bool = False
+
+
+class Split(ABC):
+    """Samples in a fixed order. What a model sees of one depends on its row and the view number alone."""
+
+    labelled: np.ndarray
+    """For each row, whether it has a label."""
+
+    fingerprint: str
+    """Changes whenever `inputs` would. Stored teacher outputs are found by it."""
+
+    sampling_weights: np.ndarray | None = None
+    """If set, an epoch draws rows with these odds instead of visiting each once."""
+
+    def __len__(self) -> int:
+        return len(self.labelled)
+
+    @abstractmethod
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[Any]) -> list[Any]:
+        """A batch for each model's `input_form`: a tensor, or a dict or tuple of tensors, with a row a sample."""
+
+    @abstractmethod
+    def targets(self, rows: np.ndarray, view: int) -> Targets: ...
+
+    def unmixed(self) -> "Split":
+        """The same views, without any that blend samples."""
+        return self
+
+
+class Dataset(ABC):
+    """A subclass is its own factory: it takes a `DataContext` and keyword-only options.
+
+    An option named `augment`, typed as a keyword-only dataclass, is filled from the recipe's `[augment]`.
+    """
+
+    task: ClassVar[str]
+    located_by: ClassVar[tuple[str, ...]] = ("path",)
+    """The options that say where the data is, which `--data` replaces."""
+
+    train: Split
+    val: Split
+    classes: list[str]
+
+    @classmethod
+    def fits(cls, path: Path) -> int:
+        """How well this data set fits what is at `path`: 0 for not at all, and more for a more particular match."""
+        return 0
+
+    def contents(self) -> dict[str, str]:
+        """Named hashes of all that a run learns from, so that a resume can say what has changed."""
+        return {"training samples": self.train.fingerprint, "validation samples": self.val.fingerprint}

@@ -1,0 +1,64 @@
+"""What a loss may declare about itself, and what one with parameters is built from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from kdforge.parts.outputs import Outputs
+
+Declared = TypeVar("Declared")
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class LossContext:
+    """Example outputs of both models, the number of training samples, and their labels (-1 for none) if known."""
+
+    student: "Outputs"
+    teacher: "Outputs"
+    samples: int
+    labels: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Traits:
+    weight: float | Callable[[Options], float] = 1.0
+    relational: bool | Callable[[Options], bool] = False
+    needs_labels: bool = False
+    order_matters: bool = False
+    reads: Sequence[str] = ()
+
+    def default_weight(self, options: Options) -> float:
+        return float(self.weight(options) if callable(self.weight) else self.weight)
+
+    def is_relational(self, options: Options) -> bool:
+        return self.relational(options) if callable(self.relational) else self.relational
+
+
+def declare(
+    *,
+    weight: float | Callable[[Options], float] = 1.0,
+    relational: bool | Callable[[Options], bool] = False,
+    needs_labels: bool = False,
+    order_matters: bool = False,
+    reads: Sequence[str] = (),
+) -> Callable[[Declared], Declared]:
+    """Tell the core what it can't see by running a loss.
+
+    weight: the default weight, or a function from the options to it.
+    relational: it compares samples with each other, so a small batch starves it. May be a function too.
+    needs_labels: unlabelled samples give it nothing.
+    order_matters: its value changes when the batch is reordered, as it does with random numbers drawn by row.
+    reads: outputs that it reads only now and then, such as "teacher.embedding". Evaluators may declare this too.
+    """
+
+    def decorate(factory: Declared) -> Declared:
+        setattr(factory, "kdforge_traits", Traits(weight, relational, needs_labels, order_matters, reads))  # noqa: B010
+        return factory
+
+    return decorate
+
+
+def traits_of(factory: object) -> Traits:
+    return getattr(factory, "kdforge_traits", Traits())

@@ -1,0 +1,98 @@
+"""What teachers and students give the core."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors.torch import load_model, save_model
+from torch import Tensor, nn
+
+from kdforge.console import Console
+from kdforge.parts.outputs import Outputs
+
+if TYPE_CHECKING:
+    from kdforge.teacher.adaptation import Adaptation
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """What a teacher or a student is built for.
+
+    saved: a saved student's folder. Build its structure only and download nothing; `Student.load` follows.
+    student_form: for a teacher, the student's `input_form`, so that both can be shown the same thing.
+    """
+
+    classes: list[str]
+    console: Console
+    saved: Path | None = None
+    student_form: Any = None
+
+
+class Model(nn.Module):
+    """A network that yields `Outputs`."""
+
+    name = "model"
+
+    input_form: Any = None
+    """Tells the data set how to prepare this model's input. Picklable, with a `repr` that shows every setting."""
+
+    def forward(self, inputs: Any, wanted: Collection[str]) -> Outputs:
+        """`wanted` holds the keys that will be read, such as "logits" or "features.stage3". Others may be left out."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, str]:
+        """Rows for the closing table."""
+        return {"model": self.name, "parameters": f"{sum(p.numel() for p in self.parameters()) / 1e6:.2f} M"}
+
+    def why_missing(self, key: str) -> str:
+        """A sentence on why this output is absent, and what to do about it."""
+        return ""
+
+    def prepare_frozen(self) -> None:
+        """Called on a teacher's model once its weights are final: the moment to make inference cheaper."""
+
+
+class Student(Model):
+    """A model that can be trained and saved."""
+
+    def save(self, folder: Path) -> None:
+        save_model(self, str(folder / "model.safetensors"))
+
+    def load(self, folder: Path) -> None:
+        load_model(self, folder / "model.safetensors")
+
+    def heads(self) -> list[nn.Module]:
+        """What is not backbone, for `train.backbone_lr` and `train.freeze`."""
+        return []
+
+    def module_at(self, path: str) -> nn.Module:
+        """The module that a user means by `path`. Raises AttributeError if there is none."""
+        return self.get_submodule(path)
+
+    def synchronise_batch_norm(self) -> None:
+        nn.SyncBatchNorm.convert_sync_batchnorm(self)
+
+
+class Teacher:
+    """Frozen `models`, whose outputs are stored, and a cheap step from those to the teacher's own outputs."""
+
+    own_classes: Sequence[str] = ()
+    """The classes of its logits, which the student learns when the data has no labels."""
+
+    def __init__(self, *models: Model) -> None:
+        self.models = list(models)
+
+    def fit(self, adaptation: "Adaptation") -> None:
+        """Fit the teacher to the data. Called once, after the dry run and before the student trains."""
+
+    def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
+        """One part of the teacher's outputs, from those of its models. Must have its final shape before `fit`."""
+        return sources[0].get(key)
+
+    def why_missing(self, key: str) -> str:
+        """A sentence on why `output` gives None for this key, and what to do about it."""
+        return self.models[0].why_missing(key)
+
+    def describe(self) -> dict[str, str]:
+        return self.models[0].describe()

@@ -1,0 +1,1 @@
+"""A recipe: from TOML text to validated settings and the plugin parts that it names."""

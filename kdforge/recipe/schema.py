@@ -1,0 +1,151 @@
+"""The keys that the core itself reads, and a recipe once it is resolved."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from kdforge.errors import under
+from kdforge.recipe.options import plain
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    """How a stage trains."""
+
+    epochs: Annotated[PositiveInt, "passes over the training samples"] = 10
+    batch_size: Annotated[int, Field(ge=2), "the batch that every loss sees, whatever the hardware"] = 64
+    micro_batch: Annotated[PositiveInt | None, "most samples that a process holds activations for"] = None
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: Annotated[PositiveFloat, "peak learning rate"] = 1e-3
+    backbone_lr: Annotated[PositiveFloat | None, "peak rate for all but the heads; unset: `lr`"] = None
+    weight_decay: Annotated[NonNegativeFloat | None, "unset: 0.05 for AdamW, 5e-4 for SGD"] = None
+    momentum: Annotated[Share, "SGD's momentum, or AdamW's first beta"] = 0.9
+    schedule: Literal["cosine", "step", "constant"] = "cosine"
+    warmup_epochs: Annotated[NonNegativeFloat | None, "linear warm-up; unset: 5% of the epochs"] = None
+    milestones: Annotated[tuple[PositiveFloat, ...], "epochs after which the `step` schedule cuts the rate"] = ()
+    gamma: Annotated[PositiveFloat, "the factor of each cut"] = 0.1
+    clip: Annotated[PositiveFloat | None, "largest gradient norm; unset: no clipping"] = None
+    freeze: Annotated[tuple[str, ...], 'parts of the student to hold still: "backbone", or module paths'] = ()
+    ema: Annotated[Share | None, "decay of an average of the weights, which is evaluated and saved"] = None
+    select: Annotated[str | None, "keep the epoch that is best on this metric; unset: the last"] = None
+    patience: Annotated[PositiveInt | None, "end after this many epochs with no better `select`"] = None
+    eval_every: Annotated[PositiveInt, "epochs between evaluations"] = 1
+    log_every: Annotated[PositiveInt, "steps between rows of `metrics.jsonl`"] = 50
+    checkpoint_seconds: Annotated[NonNegativeFloat, "time between checkpoints inside an epoch"] = 600.0
+    compile: Annotated[bool, "compile the student with `torch.compile`"] = False
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "`auto`: reduced only where native"] = "auto"
+    workers: Annotated[NonNegativeInt | None, "loader processes; unset: none on a CPU, up to 8 a GPU"] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views:
+    """The core's key in `[augment]`; the data set owns the others."""
+
+    views: Annotated[PositiveInt | None, "distinct views of each sample; unset: a new one every epoch"] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caching:
+    """The core's keys in `[teacher]`."""
+
+    cache: Annotated[bool | None, "store the outputs; unset: only when `augment.views` is set"] = None
+    cache_gb: Annotated[PositiveFloat, "most that one run stores; past it the teacher runs live"] = 20.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ramp:
+    """A number that moves linearly from `start` to `end` between two epochs, by default over the whole stage."""
+
+    start: float
+    end: float
+    epochs: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
+
+    def at(self, epoch: float, stage_epochs: int) -> float:
+        first, last = self.epochs or (0, stage_epochs)
+        if epoch >= last:
+            return self.end
+        return self.start if epoch <= first else self.start + (self.end - self.start) * (epoch - first) / (last - first)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A plugin's factory with its validated options. An option typed `list[Part]` holds parts of the same kind."""
+
+    key: str
+    use: str
+    factory: Callable[..., Any]
+    options: dict[str, Any]
+
+    def build(self, context: object = None) -> Any:
+        """Call the factory, with the context if it takes one."""
+        takes_context = any(
+            p.kind <= p.POSITIONAL_OR_KEYWORD for p in inspect.signature(self.factory).parameters.values()
+        )
+        with under(self.key):
+            return self.factory(context, **self.options) if takes_context else self.factory(**self.options)
+
+    def to_table(self) -> Table:
+        def nested(value: Any) -> Any:
+            is_parts = isinstance(value, list) and any(isinstance(item, Part) for item in value)
+            return [part.to_table() for part in value] if is_parts else value
+
+        return plain({"use": self.use} | {name: nested(value) for name, value in self.options.items()})
+
+
+@dataclass(frozen=True)
+class Term:
+    """One loss in the objective. A ramped option's value in `part` is its ramp's start."""
+
+    name: str
+    part: Part
+    weight: float | Ramp
+    ramps: dict[str, Ramp] = field(default_factory=dict)
+
+    def to_table(self) -> Table:
+        return self.part.to_table() | plain({"weight": self.weight, **self.ramps})
+
+
+@dataclass(frozen=True)
+class Stage:
+    train: Train
+    terms: list[Term]
+    transforms: dict[str, Part] = field(default_factory=dict)
+
+    def to_table(self) -> Table:
+        table = {"train": plain(self.train), "loss": {term.name: term.to_table() for term in self.terms}}
+        transforms = {name: part.to_table() for name, part in self.transforms.items()}
+        return table | ({"transform": transforms} if transforms else {})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: str
+    seed: int
+    plugins: list[Path]
+    task: Part
+    data: Part
+    views: int | None
+    teacher: Part | None
+    caching: Caching
+    student: Part
+    stages: list[Stage]
+    evaluators: dict[str, Part]
+
+    def to_table(self) -> Table:
+        """The recipe with every default and absolute paths, which resolves to itself."""
+        data = self.data.to_table()
+        table = plain({"seed": self.seed, "plugins": self.plugins})
+        table |= {"data": data, "augment": plain({"views": self.views}) | data.pop("augment", {})}
+        if self.teacher:
+            table["teacher"] = self.teacher.to_table() | plain(self.caching)
+        table["student"] = self.student.to_table()
+        stages = [stage.to_table() for stage in self.stages]
+        table |= stages[0] if len(stages) == 1 and not self.stages[0].transforms else {"stage": stages}
+        return table | {"evaluator": {name: part.to_table() for name, part in self.evaluators.items()}}

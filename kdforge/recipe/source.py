@@ -1,0 +1,97 @@
+"""Finds a recipe's text, reads it, and applies `--set`."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kdforge.errors import UserError, in_file, suggest
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_MOST_BYTES = 10_000_000
+_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclass
+class Source:
+    """A recipe's tables, not yet validated."""
+
+    name: str
+    tables: dict[str, Any]
+    folder: Path
+    overridden: set[str] = field(default_factory=set)
+
+    def set(self, key: str, value: Any) -> None:
+        *parents, last = key.split(".")
+        table: Any = self.tables
+        try:
+            for parent in parents:
+                table = table[int(parent)] if isinstance(table, list) else table.setdefault(parent, {})
+            table[int(last) if isinstance(table, list) else last] = value
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise UserError(f"--set can't reach it: the recipe has no table {'.'.join(parents)}.", key) from None
+        self.overridden.add(key)
+
+    def locate(self, key: str, path: Path) -> Path:
+        """A path in the file is relative to the file; one typed in a command, to the current folder."""
+        typed = any(f"{key}.".startswith(f"{overridden}.") for overridden in self.overridden)
+        return Path(os.path.normpath((Path.cwd() if typed else self.folder) / path.expanduser()))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    in_checkout, in_wheel = _PACKAGE.parent / "recipes", _PACKAGE / "shipped_recipes"
+    return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.toml"))}
+
+
+def read_source(recipe: RecipeLike, overrides: Overrides = ()) -> Source:
+    if isinstance(recipe, Mapping):
+        source = Source("recipe", _copied(recipe), Path.cwd())
+    else:
+        with in_file(str(recipe)):
+            path = _find(Path(recipe))
+            source = Source(str(recipe), _read(path), path.absolute().parent)
+    with in_file(source.name):
+        for key, value in _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+            source.set(key, value)
+    return source
+
+
+def _copied(tables: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(tables), default=str))
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path
+    shipped = shipped_recipes()
+    name = path.name.removesuffix(".toml")
+    if str(path.parent) in (".", "recipes") and name in shipped:
+        return shipped[name]
+    raise UserError(f"no such file or shipped recipe. {suggest(name, shipped)}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"too large for a recipe: the limit is {_MOST_BYTES:,} bytes.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError("not UTF-8 text. Save the recipe as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a Windows path in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
+        raise UserError(f"not valid TOML: {error}.{hint}") from None
+
+
+def _parse(setting: str) -> tuple[str, Any]:
+    key, equals, text = (piece.strip() for piece in setting.partition("="))
+    if not (key and equals):
+        raise UserError(f"--set takes KEY=VALUE, such as train.epochs=3, not {setting!r}.")
+    with suppress(tomllib.TOMLDecodeError):
+        return key, tomllib.loads(f"value = {text}")["value"]
+    return key, text

@@ -1,0 +1,128 @@
+"""A run's folder, held by one job at a time and written by its first process."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from kdforge.errors import UserError
+from kdforge.files import publish, replacing
+from kdforge.parts.models import Student
+from kdforge.run_folder.checkpoints import Checkpoints
+from kdforge.run_folder.record import read_json, write_json
+from kdforge.training.hardware import Hardware
+
+_LOCK = ".lock"
+
+
+def new_folder(name: str) -> Path:
+    """Make a folder under `runs/` that no other run has."""
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        self.path, self._hardware = path, hardware
+        self.student = path / "student"
+        self._log = path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(path / "checkpoints", self._log, hardware)
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, hardware: Hardware, resume: bool, wait: bool = False) -> Iterator["RunFolder"]:
+        """Hold the folder. If the job fails before it has written anything, no folder is left."""
+        with ExitStack() as stack:
+            hardware.on_main(lambda: stack.enter_context(_locked(path, resume, wait)))
+            folder = cls(path, hardware)
+            stack.callback(folder.checkpoints.close)
+            yield folder
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return self._hardware.on_main(lambda: read_json(self.path / name))
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        if self._hardware.is_main:
+            write_json(self.path / name, content)
+
+    def describe(self, record: dict[str, Any]) -> None:
+        """Mark the folder as a run's. It is the first thing written."""
+        self.write("run.json", record)
+
+    def write_recipe(self, table: dict[str, Any]) -> None:
+        if self._hardware.is_main:
+            with replacing(self.path / "recipe.toml") as draft:
+                draft.write_text(tomli_w.dumps(table), encoding="utf-8")
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._hardware.is_main:
+            with self._log.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def log_bytes(self) -> int:
+        return self._log.stat().st_size if self._hardware.is_main else 0
+
+    def cut_log(self, size: int) -> None:
+        """Drop the rows after the checkpoint, which the run is about to write again."""
+        if self._hardware.is_main:
+            self._log.touch()
+            os.truncate(self._log, min(size, self.log_bytes()))
+
+    def save_student(self, student: Student) -> None:
+        if not self._hardware.is_main:
+            return
+        draft = self.path / ".student.draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        student.save(draft)
+        for file in draft.iterdir():
+            if file.is_file():
+                shutil.copymode(self._log, file)  # safetensors makes its files readable by their owner alone
+                publish(file, file)
+        shutil.rmtree(self.student, ignore_errors=True)
+        draft.rename(self.student)
+
+
+@contextmanager
+def _locked(path: Path, resume: bool, wait: bool) -> Iterator[None]:
+    def is_empty() -> bool:
+        return all(file.name == _LOCK or file.match(".*.draft") for file in path.iterdir())
+
+    def refuse_others_files() -> None:
+        if not (path / "run.json").exists() and not is_empty():
+            raise UserError(f"{path} already holds files that are no run's. Give --out a new or empty folder.")
+
+    was_there = path.exists()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        refuse_others_files()
+        lock = FileLock(path / _LOCK)
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise UserError(f"another job is writing to {path}. Wait for it, or give --out another folder.") from None
+    except OSError as error:
+        raise UserError(f"can't write the run to {path}: {error.strerror}. Give --out another folder.") from error
+    try:
+        if not resume and not is_empty():
+            raise UserError(f"{path} already holds a run. Add --resume to continue it, or give --out a new folder.")
+        yield
+    finally:
+        if is_empty():
+            (path / _LOCK).unlink(missing_ok=True)
+        lock.release()
+        if not was_there:
+            with suppress(OSError):
+                path.rmdir()  # fails unless it is empty

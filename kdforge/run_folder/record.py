@@ -1,0 +1,71 @@
+"""The JSON files of a run folder, and whether a run may continue. Nothing here imports torch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kdforge.errors import Problems, UserError, dotted
+from kdforge.files import replacing
+
+FORMAT = 1
+
+# These say where the data is or how the work fits the machine; the data's contents are compared apart.
+_FREE_TO_CHANGE = (
+    "data.path",
+    "teacher.cache",
+    "teacher.cache_gb",
+    "train.checkpoint_seconds",
+    "train.compile",
+    "train.micro_batch",
+    "train.workers",
+)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file isn't there."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged, or is not kdforge's: {error!r}.") from error
+    if version > FORMAT:
+        raise UserError(
+            f"{path.parent} was written by a newer kdforge: its format is {version}, and this version reads up to "
+            f"{FORMAT}. Upgrade kdforge."
+        )
+    return content
+
+
+def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
+    problems = Problems()
+    for key, old, new in _differences(before, now):
+        if not key.endswith(_FREE_TO_CHANGE):
+            problems.add(key, f"the run began with {old}, and now has {new}. Undo that, or start a new run.")
+    problems.raise_any()
+
+
+def refuse_changed_contents(before: dict[str, str], now: dict[str, str]) -> None:
+    if changed := [name for name in before if before[name] != now.get(name)]:
+        raise UserError(f"changed since the run began: {', '.join(changed)}. Undo that, or start a new run.")
+
+
+def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    if key == "stage" and before and now and len(before) == len(now):
+        before, now = dict(enumerate(before)), dict(enumerate(now))
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from _differences(before.get(name), now.get(name), dotted(key, name))
+    elif before != now:
+        yield key, _shown(before), _shown(now)
+
+
+def _shown(value: Any) -> str:
+    return "none" if value is None else json.dumps(value)

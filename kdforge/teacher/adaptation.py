@@ -1,0 +1,114 @@
+"""What a teacher may use while it fits itself to the data."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from kdforge.files import cache_folder, digest, replacing
+from kdforge.parts.data import Split
+from kdforge.parts.models import Model, Student
+from kdforge.recipe.resolve import baseline_stage
+from kdforge.run_folder.folder import RunFolder
+from kdforge.teacher.feed import close
+from kdforge.teacher.frozen import model_digest
+from kdforge.teacher.store import bytes_of
+from kdforge.training.job import Job
+from kdforge.training.loop import train
+from kdforge.views.loader import Request
+from kdforge.views.order import in_chunks
+
+
+class Adaptation:
+    """`trial` is true under `kdforge check`: use few samples then, since nothing is stored and nothing is trained."""
+
+    def __init__(self, job: Job, trial: bool = False) -> None:
+        self.data = job.data
+        self.console = job.console
+        self.device = job.hardware.device
+        self.trial = trial
+        self.skipped_training = False
+        self._job = job
+
+    def outputs(self, model: Model, split: Split, rows: np.ndarray, key: str) -> Tensor:
+        """One output of one of the teacher's models for view 0 of some rows, on the CPU, by way of the store."""
+        job = self._job
+        frozen, loader = job.frozen_of(model), job.loader(split)
+        requests = [Request(chunk, 0, [model.input_form]) for chunk in in_chunks(rows, frozen.block)]
+        if self.trial:
+            return torch.cat([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
+        # Whatever training will read of these views comes from the same pass.
+        store = job.stored(frozen, split, sorted({key, *job.keys_worth_storing(frozen, split)}))
+        if not set(store.keys) <= frozen.layouts.keys():
+            frozen(loader.load_one(rows[:1], [model.input_form])[0], store.keys)
+        title = "Teacher on the validation set" if split is job.data.val else "Teacher on the labelled samples"
+        store.ensure([0], loader, self.console, title, rows)
+        shelves = store.open(0)
+        close(shelves)
+        return shelves[key].read(rows).float()
+
+    def remembered(self, compute: Callable[[], dict[str, Tensor]], *inputs: Any) -> dict[str, Tensor]:
+        """Tensors computed by one process, and kept for later runs.
+
+        `inputs` are all that they depend on: tensors, plain values, and functions, which stand for their file's text.
+        """
+        path = self._job.store_root.parent / "fitted" / f"{digest(*map(_identity, inputs))}.safetensors"
+
+        def recall_or_compute() -> dict[str, Tensor]:
+            with suppress(OSError, SafetensorError):
+                tensors = load_file(path)
+                if bytes(tensors.pop("checksum", torch.zeros(0)).tolist()) == _checksum(tensors):
+                    return tensors
+            tensors = {name: tensor.cpu().contiguous() for name, tensor in compute().items()}
+            if not self.trial:
+                with replacing(path) as draft:
+                    draft.write_bytes(
+                        save(tensors | {"checksum": torch.tensor(list(_checksum(tensors)), dtype=torch.uint8)})
+                    )
+            return tensors
+
+        return self._job.hardware.on_main(recall_or_compute)
+
+    def train(self, model: Student, split: Split, **settings: Any) -> None:
+        """Train one of the teacher's models on the labels, with these `[train]` keys. Later runs reuse the result."""
+        if self.trial:
+            self.skipped_training = True
+            return
+        job, hardware = self._job, self._job.hardware
+        stage = baseline_stage(job.recipe, settings)
+        labels = split.targets(np.arange(len(split)), 0)
+        known = [bytes_of(part) for part in vars(labels).values() if part is not None]
+        odds = None if split.sampling_weights is None else split.sampling_weights.tobytes()
+        key = digest(model_digest(model), split.fingerprint, *known, odds, stage.to_table(), hardware.precision)
+        recipe = replace(job.recipe, seed=0, views=None, teacher=None, stages=[stage], evaluators={})
+        with RunFolder.claim(cache_folder() / "finetuned" / key, hardware, resume=True, wait=True) as folder:
+            folder.describe({"model": model.name, "samples": len(split)})
+            if hardware.on_main(folder.student.exists):
+                self.console.note(f"Reusing the teacher fine-tuned in {folder.path}")
+            else:
+                model.requires_grad_(True)
+                train(job.supervising(model, split, recipe), folder, title="Fine-tuning the teacher")
+                folder.save_student(model)
+                folder.checkpoints.remove()
+            if hardware.is_main:
+                model.load(folder.student)
+        hardware.copy_from_main(list(model.state_dict().values()))
+        model.eval().requires_grad_(False)
+
+
+def _identity(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, digest(bytes_of(value))
+    return Path(inspect.getfile(value)).read_bytes() if inspect.isfunction(value) else value
+
+
+def _checksum(tensors: dict[str, Tensor]) -> bytes:
+    return digest(save(tensors)).encode()

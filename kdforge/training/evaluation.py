@@ -1,0 +1,50 @@
+"""Runs the evaluators over the validation set."""
+
+import math
+
+import numpy as np
+import torch
+
+from kdforge.parts.outputs import only
+from kdforge.training.job import Job
+from kdforge.training.step import Reading
+from kdforge.views.loader import Request
+from kdforge.views.order import in_chunks
+
+
+class Evaluation:
+    """The processes share the forward passes, and the first one's evaluators see each sample once."""
+
+    def __init__(self, job: Job, batch_size: int) -> None:
+        self._job, self._batch_size = job, batch_size
+        self._feed = job.feed(job.data.val, job.evaluation_reads)
+        self._feed.store([0], job.recipe.caching.cache_gb, job.loader(job.data.val), "Teacher on the validation set")
+
+    def __call__(self, exact: bool = False) -> dict[str, float]:
+        """`exact` runs the student in float32, as it will run once saved."""
+        job, hardware, split = self._job, self._job.hardware, self._job.data.val
+        if not job.recipe.evaluators:
+            return {}
+        evaluators = [part.build() for part in job.recipe.evaluators.values()]
+        keys, loader = job.evaluation_reads.student, job.loader(split)
+        student = Reading(job.student, keys).eval()
+        forms = [job.student.input_form, *self._feed.begin(0, loader)]
+        batches = in_chunks(np.arange(len(split)), self._batch_size)
+        requests = [Request(hardware.share_of(rows)[0], 0, forms) for rows in batches]
+        with torch.no_grad(), job.console.progress("Evaluating", len(split)) as meter:
+            for rows, (inputs, *live) in zip(batches, loader.load(requests), strict=True):
+                counts = hardware.share_of(rows)[1]
+                with hardware.autocast(not exact):
+                    local = student(inputs)
+                whole = {key: hardware.gather(part, counts) for key, part in local.items()}
+                outputs = only(dict.fromkeys(keys) | whole, "student"), self._feed.outputs(rows, live, counts)
+                targets = split.targets(rows, 0).to(hardware.device)
+                for evaluator in evaluators if hardware.is_main else ():
+                    evaluator.update(*outputs, targets)
+                meter.advance(len(rows))
+
+            def compute() -> dict[str, float]:
+                metrics = {name: float(value) for each in evaluators for name, value in each.compute().items()}
+                return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+            return hardware.on_main(compute)

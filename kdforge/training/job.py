@@ -1,0 +1,192 @@
+"""Builds a recipe's parts and tries them together, so that mistakes show before any long work."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdforge.console import Console
+from kdforge.errors import Problems, UserError, dotted, suggest
+from kdforge.parts.data import DataContext, Dataset, Split
+from kdforge.parts.loss import LossContext, traits_of
+from kdforge.parts.models import Model, ModelContext, Student, Teacher
+from kdforge.parts.outputs import Targets
+from kdforge.recipe.schema import Recipe, Stage
+from kdforge.teacher.feed import Feed, Stored, present
+from kdforge.teacher.frozen import Frozen
+from kdforge.training.hardware import Hardware
+from kdforge.training.objective import Objective, call, instantiate
+from kdforge.training.optimizer import frozen_modules
+from kdforge.training.reads import Examples, Reads
+from kdforge.views.loader import Loader
+from kdforge.views.order import Order, view_of
+
+_EXAMPLE_ROWS = 4
+_LEAST_RELATIONAL_BATCH = 32
+
+
+@dataclass
+class Job:
+    """The parts of a run, and what the dry run found out about them."""
+
+    recipe: Recipe
+    hardware: Hardware
+    console: Console
+    store_root: Path
+    data: Dataset
+    split: Split
+    student: Student
+    teacher: Teacher | None = None
+    frozen: list[Frozen] = field(default_factory=list)
+    stage_reads: list[Reads] = field(default_factory=list)
+    evaluation_reads: Reads = field(default_factory=Reads)
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    _loaders: dict[int, Loader] = field(default_factory=dict)
+
+    def loader(self, split: Split) -> Loader:
+        if id(split) not in self._loaders:
+            self._loaders[id(split)] = Loader(split, self.hardware.device, self.hardware.workers)
+        return self._loaders[id(split)]
+
+    def order(self, stage: Stage) -> Order:
+        """A stage whose every loss needs labels gets full batches of labelled rows."""
+        labelled_only = all(traits_of(term.part.factory).needs_labels for term in stage.terms)
+        rows = np.flatnonzero(self.split.labelled) if labelled_only else np.arange(len(self.split))
+        return Order(rows, stage.train.batch_size, self.recipe.seed, self.split.sampling_weights)
+
+    def views_to_store(self, first_epoch: int, epochs: int) -> list[int]:
+        cache, views = self.recipe.caching.cache, self.recipe.views
+        wanted = bool(views) if cache is None else cache
+        return sorted({view_of(epoch, views) for epoch in range(first_epoch, first_epoch + epochs)}) if wanted else []
+
+    def frozen_of(self, model: Model) -> Frozen:
+        return next(frozen for frozen in self.frozen if frozen.model is model)
+
+    def stored(self, frozen: Frozen, split: Split, keys: list[str]) -> Stored:
+        return Stored(frozen, split, keys, self.store_root, self.hardware)
+
+    def feed(self, split: Split, reads: Reads) -> Feed:
+        stores = [
+            self.stored(frozen, split, present(keys)) for frozen, keys in zip(self.frozen, reads.teacher, strict=True)
+        ]
+        return Feed(self.teacher, stores, reads.teacher, self.hardware, self.console)
+
+    def keys_worth_storing(self, frozen: Frozen, split: Split) -> list[str]:
+        """What training or evaluation will read of a model on view 0 of this split, if that fits the store."""
+        if split is not self.split and split is not self.data.val:
+            return []
+        reads = self.stage_reads[0] if split is self.split else self.evaluation_reads
+        too_large = bool(self.feed(split, reads).why_not_stored([0], self.recipe.caching.cache_gb))
+        return (
+            [] if self.hardware.largest(np.array([too_large]))[0] else present(reads.teacher[self.frozen.index(frozen)])
+        )
+
+    def examples(self, split: Split) -> tuple[Examples, Targets]:
+        """A few rows, some labelled and some not where the split has both."""
+        by_label = np.argsort(~split.labelled, kind="stable")
+        rows = by_label if len(split) <= _EXAMPLE_ROWS else np.append(by_label[: _EXAMPLE_ROWS - 1], by_label[-1])
+        forms = [self.student.input_form, *(frozen.model.input_form for frozen in self.frozen)]
+        inputs = Loader(split, self.hardware.device, workers=0).load_one(rows, forms)
+        return Examples(self.student, self.teacher, self.frozen, inputs), split.targets(rows, 0).to(
+            self.hardware.device
+        )
+
+    def objective(self, stage: Stage, examples: Examples, trial: Targets | None = None) -> tuple[Objective, Reads]:
+        """Build a stage's losses. With `trial`, also run each once: such an objective is fit only to be thrown away."""
+        problems, reads, losses = Problems(), examples.new_reads(), []
+        labels: Any = self.split.unmixed().targets(np.arange(len(self.split)), 0).labels
+        for term in stage.terms:
+            with problems.under(term.part.key), examples.trying(term.part.factory, reads) as (student, teacher):
+                if traits_of(term.part.factory).needs_labels and not self.split.labelled.any():
+                    raise UserError("needs labels, but no training sample has one. Remove it, or label some samples.")
+                loss = instantiate(replace(term.part, key=""), LossContext(student, teacher, len(self.split), labels))
+                losses.append(loss.to(self.hardware.device) if isinstance(loss, torch.nn.Module) else loss)
+                if trial:
+                    value = call(loss, student, teacher, trial, {name: ramp.start for name, ramp in term.ramps.items()})
+                    if not (isinstance(value, Tensor) and value.ndim == 0):
+                        raise UserError("should return one number, as a tensor with no dimensions.")
+        problems.raise_any()
+        return Objective(stage.terms, losses, stage.train.epochs), reads
+
+    def dry_run(self) -> None:
+        problems = Problems()
+        if self.recipe.stages:
+            examples, targets = self.examples(self.split)
+        for stage in self.recipe.stages:
+            with problems.under():
+                self.stage_reads.append(self.objective(stage, examples, targets)[1])
+        examples, targets = self.examples(self.data.val)
+        self.evaluation_reads = examples.new_reads()
+        for part in self.recipe.evaluators.values():
+            with (
+                problems.under(part.key),
+                examples.trying(part.factory, self.evaluation_reads) as outputs,
+                torch.no_grad(),
+            ):
+                evaluator = replace(part, key="").build()
+                evaluator.update(*outputs, targets)
+                self.higher_is_better |= {name: name not in evaluator.lower_is_better for name in evaluator.compute()}
+        for number, stage in enumerate(self.recipe.stages):
+            with problems.under(dotted("stage", number) if len(self.recipe.stages) > 1 else "train"):
+                self._check_stage(stage)
+        problems.raise_any()
+
+    def _check_stage(self, stage: Stage) -> None:
+        frozen_modules(self.student, stage.train)
+        if (select := stage.train.select) and select not in self.higher_is_better:
+            raise UserError(f"no evaluator gives this metric. {suggest(select, self.higher_is_better)}", "select")
+        order = self.order(stage)
+        if len(order.rows) and order.size < max(2, self.hardware.world):
+            raise UserError(
+                f"a batch holds {order.size} samples here, but it needs two or more, and one for each of "
+                f"{self.hardware.world} processes.",
+                "batch_size",
+            )
+        relational = [
+            term.name for term in stage.terms if traits_of(term.part.factory).is_relational(term.part.options)
+        ]
+        if relational and order.size < _LEAST_RELATIONAL_BATCH:
+            self.console.warn(
+                f"{', '.join(relational)} would see only {order.size} samples a batch, and relations need "
+                f"{_LEAST_RELATIONAL_BATCH} or more. Raise train.batch_size; train.micro_batch keeps the memory small."
+            )
+
+    def supervising(self, model: Student, split: Split, recipe: Recipe) -> "Job":
+        """A job that trains `model` with no teacher, on the same machine."""
+        job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model)
+        job.dry_run()
+        return job
+
+
+def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: Path) -> Job:
+    # The first process goes first: it downloads and scans, and the others find that done.
+    with hardware.accelerator.main_process_first():
+        data: Dataset = recipe.data.build(DataContext(console))
+        problems, context = Problems(), ModelContext(data.classes, console)
+        student: Any = None
+        teacher: Teacher | None = None
+        with problems.under():
+            hardware.seed(recipe.seed, "student")
+            student = recipe.student.build(context)
+        with problems.under():
+            hardware.seed("teacher")  # not the run's seed: runs with other seeds share the teacher's store
+            teacher = recipe.teacher and recipe.teacher.build(
+                replace(context, student_form=student and student.input_form)
+            )
+        problems.raise_any()
+        if teacher and teacher.own_classes and not data.classes:
+            data.classes = list(teacher.own_classes)
+            console.note(f"The data has no labels, so the student learns the teacher's {len(data.classes):,} classes.")
+            hardware.seed(recipe.seed, "student")
+            student = recipe.student.build(replace(context, classes=data.classes))
+    frozen = [Frozen(model, hardware) for model in teacher.models] if teacher else []
+    for model in frozen:
+        model.most_at_once = min([model.block, *(stage.train.micro_batch or model.block for stage in recipe.stages)])
+    job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)
+    job.dry_run()
+    if teacher and not any(present(keys) for reads in job.stage_reads for keys in reads.teacher):
+        console.warn("no loss reads the teacher, so the student learns from the labels alone.")
+    return job

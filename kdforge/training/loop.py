@@ -1,0 +1,255 @@
+"""The training loop: load, step, log, evaluate, save."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdforge.console import Meter
+from kdforge.errors import RunError, under
+from kdforge.recipe.schema import Stage
+from kdforge.run_folder.checkpoints import Tensors
+from kdforge.run_folder.folder import RunFolder
+from kdforge.training.evaluation import Evaluation
+from kdforge.training.job import Job
+from kdforge.training.optimizer import frozen_modules, rate_factor
+from kdforge.training.signals import interrupt, signals_held
+from kdforge.training.step import Batch, Step
+from kdforge.training.tally import ADVICE, Tally
+from kdforge.views.loader import Request
+from kdforge.views.order import view_of
+
+
+@dataclass
+class Position:
+    """Where a run is. Order, views and random numbers all follow from it."""
+
+    stage: int = 0
+    stage_epoch: int = 0
+    batch: int = 0
+    epoch: int = 0
+    step: int = 0
+    best_score: float | None = None
+    best_epoch: int | None = None
+    unlogged: list[list[float]] = field(default_factory=list)
+    scaler: dict[str, Any] = field(default_factory=dict)
+    log_bytes: int = 0
+
+
+def evaluation_batch(job: Job) -> int:
+    settings = job.recipe.stages[-1].train
+    return min(settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world)
+
+
+def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
+    """Run the stages from the folder's checkpoint, or from the start. Leaves the student as it should be saved."""
+    saved, tensors = folder.checkpoints.load()
+    position = Position(**saved)
+    folder.cut_log(position.log_bytes)
+    if saved:
+        job.console.note(f"Continuing from step {position.step}")
+    evaluation = Evaluation(job, evaluation_batch(job))
+    if job.hardware.world > 1 and job.hardware.device.type == "cuda":
+        job.student.synchronise_batch_norm()
+    learned = tensors.get("losses", {})
+    for number, stage in enumerate(job.recipe.stages):
+        if number > position.stage:
+            position, tensors = Position(stage=number, epoch=position.epoch, step=position.step), {}
+        job.hardware.seed(job.recipe.seed, "stage", number)
+        apply_transforms(stage, job.student)
+        if number == position.stage:
+            name = f"{title}, stage {number + 1}" if len(job.recipe.stages) > 1 else title
+            with _frozen(job, stage) as held:
+                StageRun(job, folder, evaluation, position, held, learned).run(tensors, name)
+    return position
+
+
+def apply_transforms(stage: Stage, student: torch.nn.Module) -> None:
+    for transform in stage.transforms.values():
+        with under(transform.key):
+            transform.factory(student, **transform.options)
+
+
+@contextmanager
+def _frozen(job: Job, stage: Stage) -> Iterator[list[torch.nn.Module]]:
+    modules = frozen_modules(job.student, stage.train)
+    parameters = [p for module in modules for p in module.parameters(recurse=False) if p.requires_grad]
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    yield modules
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+
+
+class StageRun:
+    """One stage, with an optimiser, a schedule and ramps of its own."""
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        evaluation: Evaluation,
+        position: Position,
+        held: list[torch.nn.Module],
+        learned: dict[str, Tensor],
+    ) -> None:
+        """`held` are the frozen modules. `learned` carries the losses' parameters from stage to stage."""
+        self.job, self.folder, self.evaluation, self.at = job, folder, evaluation, position
+        self.held, self.learned = held, learned
+        stage, reads = job.recipe.stages[position.stage], job.stage_reads[position.stage]
+        self.settings, self.order, self.hardware = stage.train, job.order(stage), job.hardware
+        objective, _ = job.objective(stage, job.examples(job.split)[0])
+        objective.inherit(learned)
+        self.step = Step(job.student, reads.student, objective, stage.train, job.hardware, job.recipe.seed)
+        self.feed, self.loader = job.feed(job.split, reads), job.loader(job.split)
+        self.tally = Tally([term.name for term in stage.terms], position.unlogged)
+        self.average = _copied(job.student.state_dict()) if stage.train.ema else {}
+        self.best: dict[str, Tensor] = {}
+        self.saved_at = time.monotonic()
+
+    def run(self, checkpoint: Tensors, title: str) -> None:
+        job, at, settings = self.job, self.at, self.settings
+        if checkpoint:
+            self._restore(checkpoint)
+        views = job.views_to_store(at.epoch, settings.epochs - at.stage_epoch)
+        self.feed.store(views, job.recipe.caching.cache_gb, self.loader, f"Teacher on {len(views)} views")
+        per_epoch = self.order.steps * self.order.size
+        done = at.stage_epoch * per_epoch + at.batch * self.order.size
+        with signals_held() as signals, job.console.progress(title, settings.epochs * per_epoch, done=done) as meter:
+            while at.stage_epoch < settings.epochs and not self._out_of_patience():
+                self._epoch(meter, signals)
+                self._validate()
+                self._save()
+            self._stop_if_signalled(signals)
+        self.folder.checkpoints.wait()
+        self.learned |= self.step.objective.state_dict()
+        if weights := self.best or self.average:
+            job.student.load_state_dict(weights)
+
+    def _epoch(self, meter: Meter, signals: list[int]) -> None:
+        job, at, hardware = self.job, self.at, self.hardware
+        job.student.train()
+        for module in self.held:
+            module.training = False  # so that frozen batch norms keep their statistics
+        view = view_of(at.epoch, job.recipe.views)
+        forms = [job.student.input_form, *self.feed.begin(view, self.loader)]
+        batches = self.order.batches(at.epoch)[at.batch :]
+        requests = [Request(hardware.share_of(rows)[0], view, forms) for rows in batches]
+        for rows, (inputs, *live) in zip(batches, self.loader.load(requests), strict=True):
+            self._stop_if_signalled(signals)
+            counts = hardware.share_of(rows)[1]
+            targets = job.split.targets(rows, view).to(hardware.device)
+            batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
+            stage_step = at.stage_epoch * self.order.steps + at.batch
+            rate = rate_factor(self.settings, stage_step, self.order.steps)
+            self.tally.add(at.step + 1, self.step(batch, at.step, stage_step / self.order.steps, rate))
+            self._update_average(stage_step)
+            at.step, at.batch = at.step + 1, at.batch + 1
+            if at.step % self.settings.log_every == 0 or at.batch == self.order.steps:
+                losses = self.tally.means()
+                self._log(at.epoch + 1, {"lr": rate * self.settings.lr, **losses})
+                meter.detail = f"loss {losses['loss']:.3f}"
+            meter.advance(len(rows))
+        at.epoch, at.stage_epoch, at.batch = at.epoch + 1, at.stage_epoch + 1, 0
+        # Where batch norm isn't synchronised, the first process's statistics are the student's.
+        hardware.copy_from_main([*job.student.buffers(), *self.average.values()])
+
+    def _stop_if_signalled(self, signals: list[int]) -> None:
+        """Also saves when a checkpoint is due. The processes agree on both, since saving takes all of them."""
+        due = self.at.batch > 0 and time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
+        received, due = self.hardware.largest(np.array([max(signals, default=0), due]))
+        if received or due:
+            self._save()
+        if received:
+            self.folder.checkpoints.wait()
+            interrupt(int(received))
+
+    def _update_average(self, stage_step: int) -> None:
+        if not self.settings.ema:
+            return
+        # A shorter memory at first, or the untrained start would linger in the average.
+        decay = min(self.settings.ema, (1 + stage_step) / (10 + stage_step))
+        for name, value in self.job.student.state_dict().items():
+            self.average[name].lerp_(value, 1 - decay) if value.is_floating_point() else self.average[name].copy_(value)
+
+    def _validate(self) -> None:
+        job, at, settings = self.job, self.at, self.settings
+        self._check_weights()
+        stage_over = at.stage_epoch == settings.epochs
+        run_over = stage_over and at.stage == len(job.recipe.stages) - 1
+        if (run_over and not settings.select) or not (stage_over or at.stage_epoch % settings.eval_every == 0):
+            return  # the saved student gets an evaluation of its own
+        with _wearing(job.student, self.average):
+            metrics = self.evaluation()
+            score = metrics.get(settings.select or "")
+            if score is not None and self._is_best(score):
+                at.best_score, at.best_epoch, self.best = score, at.epoch, _copied(job.student.state_dict())
+        if metrics:
+            self._log(at.epoch, metrics)
+            shown = (f"{name} {value:.4g}" for name, value in metrics.items() if not name.startswith("teacher."))
+            job.console.note(f"Epoch {at.epoch}: {', '.join(shown)}")
+
+    def _is_best(self, score: float) -> bool:
+        best, higher = self.at.best_score, self.job.higher_is_better[self.settings.select or ""]
+        return best is None or (score > best if higher else score < best)
+
+    def _out_of_patience(self) -> bool:
+        at, settings = self.at, self.settings
+        evaluated = at.batch == 0 and at.stage_epoch % settings.eval_every == 0
+        stale = at.epoch - (at.best_epoch or at.epoch)
+        if evaluated and stale >= (settings.patience or math.inf):
+            self.job.console.note(f"Stopping early: {settings.select} has not improved since epoch {at.best_epoch}")
+            return True
+        return False
+
+    def _log(self, epoch: int, values: dict[str, float]) -> None:
+        stage = {"stage": self.at.stage + 1} if len(self.job.recipe.stages) > 1 else {}
+        self.folder.log({"step": self.at.step, "epoch": epoch, **stage, **values})
+
+    def _check_weights(self) -> None:
+        self.tally.settle()
+        for owner, module in (("the student's", self.job.student), ("a loss's", self.step.objective)):
+            tensors = {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
+            if tensors and not torch.stack([value.sum() for value in tensors.values()]).isfinite().all():
+                name = next(name for name, value in tensors.items() if not value.sum().isfinite())
+                raise RunError(f"{owner} {name} is not finite at step {self.at.step}, though every loss is. {ADVICE}")
+
+    def _save(self) -> None:
+        self._check_weights()
+        position = replace(self.at, scaler=self.step.scaler.state_dict(), log_bytes=self.folder.log_bytes())
+        tensors = {
+            "student": self.job.student.state_dict(),
+            "losses": self.learned | self.step.objective.state_dict(),
+            "optimizer": self.step.optimizer.state_dict(),
+            "average": self.average,
+            "best": self.best,
+        }
+        self.folder.checkpoints.save(asdict(position), tensors)
+        self.saved_at = time.monotonic()
+
+    def _restore(self, tensors: Tensors) -> None:
+        self.job.student.load_state_dict(tensors["student"])
+        self.step.optimizer.load_state_dict(tensors.get("optimizer", {}))
+        self.step.scaler.load_state_dict(self.at.scaler)
+        self.best = _copied(tensors.get("best", {}))
+        for name, value in tensors.get("average", {}).items():
+            self.average[name].copy_(value)
+
+
+def _copied(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.detach().clone() for name, value in state.items()}
+
+
+@contextmanager
+def _wearing(student: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """The student with other weights for a while, if any are given."""
+    own = _copied(student.state_dict()) if weights else {}
+    student.load_state_dict(weights, strict=False)
+    yield
+    student.load_state_dict(own, strict=False)

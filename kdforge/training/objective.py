@@ -1,0 +1,72 @@
+"""The weighted losses of a stage."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from kdforge.errors import UserError, dotted, under
+from kdforge.parts.loss import LossContext
+from kdforge.parts.outputs import Outputs, Targets
+from kdforge.recipe.options import validate
+from kdforge.recipe.schema import Part, Ramp, Term
+from kdforge.registry.registry import Registry
+
+Loss = Callable[[Outputs, Outputs, Targets], Tensor]
+
+
+def build_loss(name: str, student: Outputs, teacher: Outputs, *, samples: int = 0, **options: Any) -> Loss:
+    """An installed loss as `loss(student, teacher, targets)`, unweighted, for use in your own loop.
+
+    `student` and `teacher` are example outputs, from which a loss with parameters takes its sizes. Such a loss is
+    an `nn.Module`: give its parameters to your optimiser. One that keeps a row for each sample needs `samples`.
+    """
+    key = dotted("loss", name)
+    with under(key):
+        factory = Registry().find("loss", name).load()
+        part = Part("", name, factory, validate(factory, options))
+        return instantiate(part, LossContext(student, teacher, samples))
+
+
+def instantiate(part: Part, context: LossContext) -> Any:
+    return part.build(context) if inspect.isclass(part.factory) else partial(part.factory, **part.options)
+
+
+class Objective(nn.Module):
+    """Holds the parameters of the losses that have any."""
+
+    def __init__(self, terms: Sequence[Term], losses: Sequence[Any], epochs: int) -> None:
+        super().__init__()
+        self.terms, self._losses, self._epochs = terms, losses, epochs
+        # Keyed by what the term is, so that a later stage with the same term finds its parameters.
+        modules = {f"{t.name}:{t.part.use}".replace(".", "_"): loss for t, loss in zip(terms, losses, strict=True)}
+        self.learned = nn.ModuleDict({name: loss for name, loss in modules.items() if isinstance(loss, nn.Module)})
+
+    def inherit(self, earlier: Mapping[str, Tensor]) -> None:
+        """Take over what the same terms learned in earlier stages, where it still has the right shape."""
+        own = self.state_dict()
+        fitting = {name: value for name, value in earlier.items() if name in own and own[name].shape == value.shape}
+        self.load_state_dict(fitting, strict=False)
+
+    def weights(self, epoch: float) -> list[float]:
+        """Each term's weight, `epoch` epochs into the stage."""
+        return [t.weight.at(epoch, self._epochs) if isinstance(t.weight, Ramp) else t.weight for t in self.terms]
+
+    def unweighted(self, student: Outputs, teacher: Outputs, targets: Targets, epoch: float) -> Iterator[Tensor]:
+        """Each term's value, one at a time, so that only one term's graph is alive."""
+        for term, loss in zip(self.terms, self._losses, strict=True):
+            ramped = {option: ramp.at(epoch, self._epochs) for option, ramp in term.ramps.items()}
+            yield call(loss, student, teacher, targets, ramped)
+
+
+def call(loss: Any, student: Outputs, teacher: Outputs, targets: Targets, ramped: Mapping[str, float]) -> Tensor:
+    """A function takes a ramped option as a keyword; a module keeps it in an attribute of the same name."""
+    if isinstance(loss, partial):
+        return loss(student, teacher, targets, **ramped)
+    for option, value in ramped.items():
+        if not hasattr(loss, option):
+            raise UserError("can't be a ramp, because this loss fixes it when it is built.", option)
+        setattr(loss, option, value)
+    return loss(student, teacher, targets)

@@ -1,0 +1,150 @@
+"""One optimiser step on one whole batch, however many processes and parts share it.
+
+The losses run on detached copies of the whole batch's outputs. Each process then pushes its own rows of their
+gradient back through the student. With parts, that is gradient caching (Gao et al. 2021).
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kdforge.parts.models import Student
+from kdforge.parts.outputs import Outputs, Targets, only
+from kdforge.recipe.schema import Train
+from kdforge.teacher.feed import Keys, as_float32, present
+from kdforge.teacher.frozen import rows_of
+from kdforge.training.hardware import Hardware
+from kdforge.training.objective import Objective
+from kdforge.training.optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`inputs` is this process's share, and `counts` every process's size. The rest is for the whole batch."""
+
+    inputs: Any
+    counts: Sequence[int]
+    teacher: Outputs
+    targets: Targets
+
+
+class Reading(nn.Module):
+    """The student as a module that returns just the outputs that are read, which is what DDP needs to see."""
+
+    def __init__(self, student: Student, keys: Keys) -> None:
+        super().__init__()
+        self.student, self.keys = student, present(keys)
+
+    def forward(self, inputs: Any) -> dict[str, Tensor]:
+        outputs = self.student(inputs, self.keys)
+        return {key: as_float32(outputs.get(key)) for key in self.keys}
+
+
+class Step:
+    def __init__(
+        self, student: Student, keys: Keys, objective: Objective, settings: Train, hardware: Hardware, seed: int
+    ) -> None:
+        self.objective, self._settings, self._hardware, self._seed, self._keys = (
+            objective,
+            settings,
+            hardware,
+            seed,
+            keys,
+        )
+        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        self.optimizer = Optimizer(student, objective, settings, self.scaler.is_enabled())
+        self._plain = Reading(student, keys)
+        if settings.compile:
+            self._plain.compile(dynamic=False)
+        self._shared = hardware.accelerator.prepare_model(self._plain, device_placement=False)
+
+    def __call__(self, batch: Batch, step: int, epoch: float, rate: float) -> Tensor:
+        """Returns (terms, 3): each term's value, its weighted value, and a number that is finite if its gradient is."""
+        hardware, counts = self._hardware, batch.counts
+        parts = self._parts(counts)
+        if len(parts) == 1:
+            local = self._forward(self._shared, batch.inputs, step, 0)
+        else:
+            with torch.no_grad(), _buffers_restored(self._plain):
+                pieces = [
+                    self._forward(self._plain, rows_of(batch.inputs, part), step, n) for n, part in enumerate(parts)
+                ]
+            local = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+
+        whole = {
+            key: hardware.gather(part, counts).requires_grad_(part.is_floating_point()) for key, part in local.items()
+        }
+        report = self._losses_backward(whole, batch, step, epoch)
+
+        # DDP averages over the processes, but their rows' gradients should add up.
+        mine = slice(sum(counts[: hardware.rank]), sum(counts[: hardware.rank + 1]))
+        gradients = {
+            key: (torch.zeros_like(part) if part.grad is None else part.grad)[mine] * hardware.world
+            for key, part in whole.items()
+            if part.requires_grad
+        }
+        for number, part in enumerate(parts):
+            last = number == len(parts) - 1
+            with nullcontext() if last else hardware.accelerator.no_sync(self._shared):
+                if len(parts) > 1:
+                    local = self._forward(self._shared, rows_of(batch.inputs, part), step, number)
+                keys = [key for key in gradients if local[key].requires_grad]
+                torch.autograd.backward([local[key] for key in keys], [gradients[key][part] for key in keys])
+
+        # Every process has the whole gradient of the losses' own parameters; a copy keeps rounding from parting them.
+        hardware.copy_from_main([p.grad for p in self.objective.parameters() if p.grad is not None])
+        self._update(rate)
+        return report
+
+    def _parts(self, counts: Sequence[int]) -> list[slice]:
+        """Equally many in every process, since they meet in synchronised batch norms."""
+        count = min(math.ceil(max(counts) / (self._settings.micro_batch or max(counts))), min(counts))
+        mine = counts[self._hardware.rank]
+        return [slice(*ends) for ends in pairwise(mine * number // count for number in range(count + 1))]
+
+    def _forward(self, model: nn.Module, inputs: Any, step: int, part: int) -> dict[str, Tensor]:
+        self._hardware.seed(self._seed, step, self._hardware.rank, part)
+        with self._hardware.autocast():
+            return model(inputs)
+
+    def _losses_backward(self, whole: dict[str, Tensor], batch: Batch, step: int, epoch: float) -> Tensor:
+        self._hardware.seed(self._seed, step, "losses")
+        student = only(dict.fromkeys(self._keys) | whole, "student")
+        rows = []
+        values = self.objective.unweighted(student, batch.teacher, batch.targets, epoch)
+        for weight, value in zip(self.objective.weights(epoch), values, strict=True):
+            if weight and value.requires_grad:
+                self.scaler.scale(weight * value).backward()
+            value = value.detach().float()
+            gradient = sum(
+                (part.grad.sum() for part in whole.values() if part.grad is not None), torch.zeros_like(value)
+            )
+            rows.append(torch.stack([value, weight * value, gradient]))
+        return torch.stack(rows)
+
+    def _update(self, rate: float) -> None:
+        optimizer = self.optimizer
+        if all(parameter.grad is None for parameter in optimizer.parameters):
+            return
+        optimizer.set_rate(rate)
+        if self._settings.clip:
+            self.scaler.unscale_(optimizer.inner)
+            nn.utils.clip_grad_norm_(optimizer.parameters, self._settings.clip, foreach=True)
+        self.scaler.step(optimizer.inner)
+        self.scaler.update()
+        optimizer.inner.zero_grad()
+
+
+@contextmanager
+def _buffers_restored(model: nn.Module) -> Iterator[None]:
+    """Undo a pass's updates to batch-norm statistics, which the second pass makes again."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    yield
+    for buffer, before in saved:
+        buffer.copy_(before)

@@ -1,0 +1,1 @@
+"""Image data sets: each lists rows, and `base` does the rest."""

@@ -1,0 +1,61 @@
+"""Lists the files under a folder, leaving out what systems and tools drop there."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from kdforge import UserError
+from kdforge_plugins.images.decode import FORMATS
+
+_LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+# A file named so was meant as a picture, so it is reported if it can't be read, never passed over.
+_PICTURE_ENDINGS = tuple(
+    f".{ending}"
+    for ending in "jpg jpeg jpe jfif png webp bmp tif tiff gif heic heif avif jxl jp2 ppm pgm".split()  # noqa: SIM905
+)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def files_under(folder: Path) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each file's folders below `folder`, and its path, in name order. Links are followed, but never in a circle."""
+
+    def walk(path: str, parts: tuple[str, ...], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+        real = os.path.realpath(path)
+        if real in above:
+            return
+        try:
+            with os.scandir(path) as listing:
+                entries = sorted(
+                    (entry.name, entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in listing
+                )
+        except OSError as error:
+            raise UserError(f"can't list {path}: {error.strerror}.") from error
+        for name, is_folder, is_file in entries:
+            if is_folder and not is_litter(name):
+                yield from walk(f"{path}{os.sep}{name}", (*parts, name), (*above, real))
+            elif is_file and not is_litter(name):
+                yield parts, f"{path}{os.sep}{name}"
+
+    return walk(str(folder), (), ())
+
+
+def is_image(path: str) -> bool:
+    """By its ending, or else by its first bytes."""
+    if path.lower().endswith(_PICTURE_ENDINGS):
+        return True
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+
+
+def images_under(folder: Path) -> list[tuple[tuple[str, ...], str]]:
+    return [(parts, path) for parts, path in files_under(folder) if is_image(path)]

@@ -1,0 +1,173 @@
+"""Augmentation. Every choice is drawn from the view's own seed and is relative to the frame, so that it holds for
+any model's size."""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import torch
+from PIL import Image
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
+from torchvision.transforms import v2
+
+from kdforge_plugins.images.form import ImageForm
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, where the frame runs from 0 to 1."""
+
+
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] > ends[1]:
+        raise ValueError("should be [least, most], in that order.")
+    return ends
+
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Portion = Annotated[float, Field(gt=0, le=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augment:
+    crop: Annotated[Literal["resized", "padded", "none"], "a random part of the frame, a random shift, or neither"] = (
+        "resized"
+    )
+    scale: Annotated[tuple[Portion, Portion], AfterValidator(_rising), "a resized crop's share of the area"] = (
+        0.5,
+        1.0,
+    )
+    ratio: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising), "its stretch"] = (0.75, 1.333)
+    padding: Annotated[float, Field(ge=0, lt=0.5), "a padded crop's largest shift, as a share of the side"] = 0.125
+    flip: Annotated[bool, "mirror half of the views; turn it off for text and digits"] = True
+    vertical_flip: bool = False
+    jitter: Annotated[Probability, "strength of brightness, contrast and saturation changes"] = 0.0
+    policy: Literal["none", "randaugment", "trivialaugment", "augmix"] = "none"
+    magnitude: Annotated[int, Field(ge=0, le=30), "of RandAugment; AugMix takes a third of it"] = 9
+    erase: Annotated[Probability, "chance of blanking a rectangle"] = 0.0
+    mixup: Annotated[NonNegativeFloat, "alpha of mixup; 0 is off"] = 0.0
+    cutmix: Annotated[NonNegativeFloat, "alpha of CutMix; 0 is off. With both, each takes half of the views"] = 0.0
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    @property
+    def recolours(self) -> bool:
+        return bool(self.jitter) or self.policy != "none"
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """One sample's choices. `slide` places the frame along an image that is longer than it."""
+
+    box: Box
+    slide: float
+    flip: bool
+    vertical_flip: bool
+    colour_seed: int
+    erased: Box | None
+
+    @property
+    def share(self) -> float:
+        return min(self.box[2] - self.box[0], self.box[3] - self.box[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Mix:
+    """`own` is the sample's share of the result. CutMix takes the partner's `box`; mixup blends everywhere."""
+
+    partner_draw: float
+    own: float
+    box: Box | None
+
+
+def draw_view(augment: Augment, seed: str) -> View:
+    draw = random.Random(seed)
+    box, slide = (0.0, 0.0, 1.0, 1.0), 0.5
+    if augment.crop == "resized":
+        box, slide = _rectangle(draw, augment.scale, augment.ratio), draw.random()
+    elif augment.crop == "padded":
+        x, y = (draw.uniform(-augment.padding, augment.padding) for _ in range(2))
+        box = (x, y, x + 1, y + 1)
+    flip, vertical_flip = draw.random() < 0.5 and augment.flip, draw.random() < 0.5 and augment.vertical_flip
+    colour_seed = int(draw.random() * 2**53)
+    erased = _rectangle(draw, (0.02, 1 / 3), (0.3, 3.3)) if draw.random() < augment.erase else None
+    return View(box, slide, flip, vertical_flip, colour_seed, erased)
+
+
+def draw_mix(augment: Augment, seed: str) -> Mix:
+    draw = random.Random(f"{seed}/mix")
+    cut = draw.random() < 0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix)
+    alpha = augment.cutmix if cut else augment.mixup
+    taken = draw.betavariate(alpha, alpha)
+    taken = min(taken, 1 - taken)  # so that a view is always mostly its own sample
+    return Mix(draw.random(), 1 - taken, _rectangle(draw, (taken, taken), (1, 1)) if cut else None)
+
+
+def _rectangle(draw: random.Random, areas: tuple[float, float], ratios: tuple[float, float]) -> Box:
+    area, ratio = draw.uniform(*areas), math.exp(draw.uniform(*map(math.log, ratios)))
+    width = min(max(math.sqrt(area * ratio), area), 1)  # the stretch gives way, so that the area stays as drawn
+    height = area / width if width else 0
+    left, top = draw.uniform(0, 1 - width), draw.uniform(0, 1 - height)
+    return left, top, left + width, top + height
+
+
+def in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
+    return round(box[0] * width), round(box[1] * height), round(box[2] * width), round(box[3] * height)
+
+
+def source_box(image_size: tuple[int, int], view: View, form: ImageForm) -> tuple[int, int, int, int]:
+    """The view's crop in the image's pixels. Padding makes it reach outside the image."""
+    width, height = image_size
+    frame_width, frame_height, slide = float(width), float(height), view.slide if form.fit == "crop" else 0.5
+    if form.fit != "squash":
+        frame_width = (min if form.fit == "crop" else max)(width, height * form.frame_aspect)
+        frame_height = frame_width / form.frame_aspect
+    left, top, right, bottom = view.box
+    x = round((width - frame_width) * slide + left * frame_width)
+    y = round((height - frame_height) * slide + top * frame_height)
+    return x, y, x + max(1, round((right - left) * frame_width)), y + max(1, round((bottom - top) * frame_height))
+
+
+def cropped(image: Image.Image, view: View, form: ImageForm) -> Image.Image:
+    """The view's crop and flips, at the model's size."""
+    image = form.coloured(image)
+    left, top, right, bottom = box = source_box(image.size, view, form)
+    inside = max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)
+    height, width = form.size
+    if inside == box:
+        result = image.resize((width, height), form.resample, box)
+    else:
+        result = Image.new(image.mode, (width, height), form.fill)
+        x0, x1 = (round((x - left) / (right - left) * width) for x in inside[0::2])
+        y0, y1 = (round((y - top) / (bottom - top) * height) for y in inside[1::2])
+        if x1 > x0 and y1 > y0:
+            result.paste(image.resize((x1 - x0, y1 - y0), form.resample, inside), (x0, y0))
+    if view.flip:
+        result = result.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return result.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if view.vertical_flip else result
+
+
+def finished(image: Image.Image, view: View, form: ImageForm, augment: Augment) -> Image.Image:
+    """Colour changes and erasing. Not for threads: torchvision draws from torch's one generator, lent the view's seed."""
+    if augment.recolours:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(view.colour_seed)
+            image = _recolouring(augment, form.fill)(image)
+    if view.erased:
+        image.paste(form.fill, in_pixels(view.erased, *image.size))
+    return image
+
+
+@cache
+def _recolouring(augment: Augment, fill: tuple[int, ...]) -> v2.Compose:
+    common: dict[str, Any] = {"interpolation": v2.InterpolationMode.BILINEAR, "fill": fill}
+    steps: list[Any] = [v2.ColorJitter(augment.jitter, augment.jitter, augment.jitter)] if augment.jitter else []
+    if augment.policy == "randaugment":
+        steps.append(v2.RandAugment(magnitude=augment.magnitude, **common))
+    elif augment.policy == "trivialaugment":
+        steps.append(v2.TrivialAugmentWide(**common))
+    elif augment.policy == "augmix":
+        steps.append(v2.AugMix(severity=max(1, augment.magnitude // 3), **common))
+    return v2.Compose(steps)

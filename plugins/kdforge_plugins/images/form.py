@@ -1,0 +1,70 @@
+"""How one model takes its images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from PIL import Image
+from timm.data import create_transform, str_to_pil_interp
+from torchvision.transforms import Compose
+
+Fit = Literal["crop", "pad", "squash"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+TIMM_CROP_MODES: dict[Fit, str] = {"crop": "center", "pad": "border", "squash": "squash"}
+
+_OVERSAMPLING = 2  # a JPEG decoded at this many times the final size resizes much as the full one does
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageForm:
+    """`size` is (height, width). The frame is the part of an image, padded if need be, that fills the input.
+
+    `frame_aspect` is the frame's width over its height. A teacher takes its student's, so both see the same thing.
+    """
+
+    size: tuple[int, int]
+    interpolation: Interpolation = "bicubic"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    crop_pct: float = 1.0
+    fit: Fit = "crop"
+    frame_aspect: float = 1.0
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        """The colour of padding, which normalises to zero."""
+        return tuple(round(255 * mean) for mean in self.mean)
+
+    @property
+    def resample(self) -> Image.Resampling:
+        return str_to_pil_interp(self.interpolation)
+
+    def least_side(self, share: float) -> float:
+        """The pixels needed on an image's shorter side when `share` of its frame's side fills the input."""
+        return _OVERSAMPLING * max(self.size) / share
+
+    def coloured(self, image: Image.Image) -> Image.Image:
+        return image.convert("L") if self.channels == 1 else image
+
+    def for_evaluation(self, image: Image.Image) -> Image.Image:
+        framed = _timm_evaluation(self)(self.coloured(image))
+        return framed.resize(self.size[::-1], self.resample) if framed.size != self.size[::-1] else framed
+
+
+@cache
+def _timm_evaluation(form: ImageForm) -> Callable[[Image.Image], Image.Image]:
+    """timm's own resize and crop, so that a saved student scores the same under plain timm."""
+    steps = create_transform(
+        (form.size[0], max(1, round(form.size[0] * form.frame_aspect))),
+        interpolation=form.interpolation,
+        mean=form.mean,
+        crop_pct=form.crop_pct,
+        crop_mode=TIMM_CROP_MODES[form.fit],
+        normalize=False,
+    )
+    return Compose(steps.transforms[:-1])  # all but the conversion to a tensor

@@ -1,0 +1,84 @@
+"""Where one image's pixels come from."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from kdforge_plugins.images.decode import BadImage, decode
+
+
+class Source:
+    __slots__ = ()
+
+    name: str
+    """Shown to the user."""
+
+    def image(self, least_side: float = float("inf")) -> Image.Image:
+        with self.opened() as file:
+            return decode(file, least_side)
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        raise NotImplementedError
+
+    def stamp(self) -> str | None:
+        """Changes whenever the contents could have, so that their hash may be remembered. None: don't remember it."""
+        return None
+
+    def checked_hash(self) -> bytes:
+        """A hash of the contents, once they are known to decode."""
+        with self.opened() as file:
+            decode(file, least_side=1)
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").digest()[:16]  # type: ignore[arg-type]
+
+
+class File(Source):
+    __slots__ = ("_stamp", "name")
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._stamp: str | None = None
+
+    def stamp(self) -> str | None:
+        try:
+            self._stamp = stamp_of(os.stat(self.name))  # noqa: PTH116
+        except OSError:
+            return None
+        return self._stamp
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        try:
+            file = open(self.name, "rb")  # noqa: PTH123, SIM115
+        except OSError as error:
+            raise BadImage(f"can't be read ({error.strerror})") from error
+        with file:
+            yield file
+            # Outputs for new contents must not be stored under the hash of the old.
+            if self._stamp not in (None, stamp_of(os.fstat(file.fileno()))):
+                raise BadImage("changed while kdforge was using it")
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+class Pixels(Source):
+    """An (H, W) or (H, W, 3) array of bytes."""
+
+    __slots__ = ("_array", "name")
+
+    def __init__(self, array: np.ndarray, name: str) -> None:
+        self._array, self.name = array, name
+
+    def image(self, least_side: float = float("inf")) -> Image.Image:
+        return Image.fromarray(self._array).convert("RGB")
+
+    def checked_hash(self) -> bytes:
+        return hashlib.sha256(repr(self._array.shape).encode() + self._array.tobytes()).digest()[:16]

@@ -1,0 +1,152 @@
+"""A split of images: rows and view numbers in, batches of bytes out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from kdforge import Split, Targets, UserError, digest
+from kdforge_plugins.images.augment import Augment, Mix, View, cropped, draw_mix, draw_view, finished, in_pixels
+from kdforge_plugins.images.decode import BadImage
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.sources import Source
+
+_SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work: threads don't help, and keeping does
+_KEPT_PIXELS = 100_000_000  # 400 MB in each loading process
+
+
+@dataclass(eq=False)
+class ImageSplit(Split):
+    """With no `augment`, every view is the evaluation view. `contents` is a hash of all the images, in order."""
+
+    sources: Sequence[Source]
+    labels: np.ndarray
+    contents: str = ""
+    augment: Augment | None = None
+    seed: int = 0
+    class_weights: np.ndarray | None = None
+    sampling_weights: np.ndarray | None = None
+    _kept: dict[int, Image.Image] = field(default_factory=dict)
+    _kept_pixels: int = 0
+    _large: bool = True
+
+    def __post_init__(self) -> None:
+        self.labelled = self.labels >= 0
+        self._mixing = self.augment if self.augment and self.augment.mixes else None
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        code = [digest(file.read_bytes()) for file in sorted(Path(__file__).parent.glob("*.py"))]
+        libraries = [version(name) for name in ("pillow", "timm", "torchvision")]
+        views = (self.augment, self.seed) if self.augment else None
+        return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
+
+    def unmixed(self) -> "ImageSplit":
+        return replace(self, augment=replace(self._mixing, mixup=0.0, cutmix=0.0)) if self._mixing else self
+
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        labels = self.labels[rows]
+        parts = {"labels": labels, "indices": rows}
+        if self.class_weights is not None:
+            parts["weights"] = self.class_weights[labels]
+        if self._mixing:
+            mixes, partners = self._mixes(self._mixing, rows, view)
+            own = np.array([mix.own for mix in mixes], np.float32)
+            parts |= {"mixed_labels": self.labels[partners], "mix": own}
+            if self.class_weights is not None:
+                parts["weights"] = own * parts["weights"] + (1 - own) * self.class_weights[parts["mixed_labels"]]
+        return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
+
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Tensor]:
+        """(B, H, W, channels) bytes for each form."""
+        batches = self._unmixed_inputs(rows, view, forms)
+        if self._mixing:
+            mixes, partners = self._mixes(self._mixing, rows, view)
+            for batch, others in zip(batches, self._unmixed_inputs(partners, view, forms), strict=True):
+                for pixels, other, mix in zip(batch, others, mixes, strict=True):
+                    _blend(pixels, other, mix)
+        return [torch.from_numpy(batch) for batch in batches]
+
+    def _unmixed_inputs(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
+        augment, listed = self.augment, rows.tolist()
+        views = [draw_view(augment, self._seed_of(row, number)) if augment else None for row in listed]
+        batches = [np.empty((len(rows), *form.size, form.channels), np.uint8) for form in forms]
+        threaded = self._large or any(form.size[0] * form.size[1] > _SMALL_PIXELS for form in forms)
+        self._large = False
+        framed = _mapped(lambda row, view: self._framed(row, view, forms), listed, views, threaded)
+        for position, (images, view) in enumerate(zip(framed, views, strict=True)):
+            for batch, image, form in zip(batches, images, forms, strict=True):
+                image = finished(image, view, form, augment) if view and augment else image
+                batch[position] = np.frombuffer(image.tobytes(), np.uint8).reshape(batch.shape[1:])
+        return batches
+
+    def _framed(self, row: int, view: View | None, forms: Sequence[ImageForm]) -> list[Image.Image]:
+        # Each form has a decoding of its own, so what the teacher sees never depends on the student's size.
+        sides = [form.least_side(view.share if view else form.crop_pct) for form in forms]
+        largest = self._decoded(row, max(sides))
+        images = [
+            largest if side == max(sides) or _serves(largest, side) else self._decoded(row, side) for side in sides
+        ]
+        return [
+            cropped(im, view, form) if view else form.for_evaluation(im) for im, form in zip(images, forms, strict=True)
+        ]
+
+    def _decoded(self, row: int, least_side: float) -> Image.Image:
+        image = self._kept.get(row)
+        if image and _serves(image, least_side):
+            return image
+        try:
+            image = self.sources[row].image(least_side)
+        except BadImage as error:
+            raise UserError(f"{self.sources[row].name}: {error}.") from error
+        pixels = image.width * image.height
+        if pixels > _SMALL_PIXELS or "reduced" in image.info:
+            self._large = True
+        elif row not in self._kept and self._kept_pixels + pixels <= _KEPT_PIXELS and self.contents:
+            self._kept[row], self._kept_pixels = image, self._kept_pixels + pixels
+        return image
+
+    def _seed_of(self, row: int, view: int) -> str:
+        return f"{self.seed}/{view}/{row}"
+
+    def _mixes(self, augment: Augment, rows: np.ndarray, view: int) -> tuple[list[Mix], np.ndarray]:
+        """Each row's mix and partner. Labelled rows mix with labelled ones, and the others among themselves."""
+        mixes = [draw_mix(augment, self._seed_of(row, view)) for row in rows.tolist()]
+        pools = (self._pools[int(labelled)] for labelled in self.labelled[rows])
+        return mixes, np.array(
+            [pool[int(mix.partner_draw * len(pool))] for pool, mix in zip(pools, mixes, strict=True)]
+        )
+
+    @cached_property
+    def _pools(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.flatnonzero(~self.labelled), np.flatnonzero(self.labelled)
+
+
+def _serves(image: Image.Image, least_side: float) -> bool:
+    """Whether decoding for `least_side` is sure to give this same image."""
+    return "reduced" not in image.info and ("scalable" not in image.info or least_side / min(image.size) > 0.5)
+
+
+def _mapped(function: Callable[..., Any], rows: list[int], views: list[Any], threaded: bool) -> Iterable[Any]:
+    """Pillow lets go of the interpreter while it decodes and resizes, so threads use the cores that torch would."""
+    threads = torch.get_num_threads() if threaded else 1
+    if threads == 1:
+        return map(function, rows, views)
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, rows, views))
+
+
+def _blend(pixels: np.ndarray, other: np.ndarray, mix: Mix) -> None:
+    if mix.box:
+        left, top, right, bottom = in_pixels(mix.box, pixels.shape[1], pixels.shape[0])
+        pixels[top:bottom, left:right] = other[top:bottom, left:right]
+    else:
+        pixels[:] = np.float32(mix.own) * pixels + np.float32(1 - mix.own) * other + np.float32(0.5)

@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from kdforge import Outputs, Targets, declare
+from kdforge_plugins.losses.numerics import both, kl_rows
+
+
+@declare(weight=lambda options: 9 if options["standardize"] else 1)
+def hkd(
+    student: Outputs,
+    teacher: Outputs,
+    targets: Targets,
+    *,
+    temperature: Annotated[PositiveFloat | None, "unset: 4, or 2 with `standardize`"] = None,
+    standardize: Annotated[
+        bool, "give each row of logits mean 0 and deviation 1; the default weight is then 9"
+    ] = False,
+) -> Tensor:
+    """Match the teacher's softened class probabilities.
+
+    T² · mean over B of KL(softmax(z_t / T) ‖ softmax(z_s / T)), for logits z of (B, C).
+    Hinton et al. 2015, "Distilling the Knowledge in a Neural Network"; `standardize` is Sun et al. 2024.
+    """
+    ours, theirs = both(student.logits, teacher.logits)
+    if standardize:
+        ours, theirs = _standardized(ours), _standardized(theirs)
+    temperature = temperature or (2.0 if standardize else 4.0)
+    return temperature**2 * kl_rows(ours / temperature, theirs / temperature).mean()
+
+
+def _standardized(logits: Tensor) -> Tensor:
+    return (logits - logits.mean(1, keepdim=True)) / (logits.std(1, keepdim=True) + 1e-7)

@@ -1,0 +1,35 @@
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from kdforge import Outputs, Targets, declare
+from kdforge_plugins.losses.distances import relative_distances
+from kdforge_plugins.losses.numerics import MASKED, both, kl_rows
+
+Form = Annotated[Literal["huber", "softmax"], "compare the values, or distributions made from them (default weight 1)"]
+
+
+@declare(weight=lambda options: 25 if options["form"] == "huber" else 1, relational=True)
+def rkd_distance(
+    student: Outputs,
+    teacher: Outputs,
+    targets: Targets,
+    *,
+    form: Form = "huber",
+    temperature: Annotated[PositiveFloat, "of the softmax form"] = 0.07,
+) -> Tensor:
+    """Match the distances between samples.
+
+    Embeddings (B, D) of any two widths give (B, B) Euclidean distances, each side divided by its off-diagonal mean.
+    "huber" averages the Huber loss over all B² entries: Park et al. 2019, "Relational Knowledge Distillation".
+    "softmax" is not from that paper: it averages over rows the KL between softmaxes of -distance / T, leaving out
+    each sample's distance to itself, which would otherwise take all the mass.
+    """
+    ours, theirs = map(relative_distances, both(student.embedding, teacher.embedding))
+    if form == "huber":
+        return F.huber_loss(ours, theirs)
+    itself = torch.eye(len(ours), dtype=torch.bool, device=ours.device)
+    return kl_rows(*((-side / temperature).masked_fill(itself, MASKED) for side in (ours, theirs))).mean()

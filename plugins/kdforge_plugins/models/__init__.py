@@ -1,0 +1,1 @@
+"""Image models: each family builds a `Network`, which then serves as a teacher or a student."""

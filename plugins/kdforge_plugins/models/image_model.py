@@ -1,0 +1,184 @@
+"""A network as the core sees it: bytes in; logits, the embedding and any stage out."""
+
+import copy
+import json
+from collections.abc import Collection
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from safetensors.torch import load_model, save_model
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+
+from kdforge import Outputs, Student, UserError, suggest
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.models import anatomy
+from kdforge_plugins.models.network import Network, read_config
+
+_FEATURES = "features."
+
+
+class ImageModel(Student):
+    """The network stays as its library made it, and hooks read what is inside.
+
+    An embedding head lives beside the network, whose own classifier then only receives the folded weights.
+    """
+
+    input_form: ImageForm
+
+    def __init__(self, network: Network, classes: list[str] | None) -> None:
+        """`classes` is None for a classifier that is kept as it is, and empty where there is nothing to classify."""
+        super().__init__()
+        self.network, self.net, self.name, self.classes = network, network.module, network.name, classes
+        self.head: nn.Sequential | None = None
+        self._seen: dict[str, Tensor] = {}
+        self._wanted_paths: set[str] = set()
+        self._hooks: dict[tuple[str, nn.Module], Any] = {}
+        self.set_form(network.form)
+        calls, output = network.trace()
+        classifier = anatomy.find_classifier(calls, output) or network.classifier()
+        self._classifier_path, self._embedding_path = classifier.path, anatomy.find_embedding(calls, classifier)
+        # A softmax at the end is skipped; pooling after the classifier, or a second classifier, is not.
+        scores = classifier.result.flatten(1)
+        self._ends_in_classifier = scores.shape == output.shape and any(
+            torch.allclose(output, form, atol=1e-6)
+            for form in (scores, scores.softmax(1), scores.log_softmax(1), scores.sigmoid())
+        )
+        self._laid_out()
+
+    def _laid_out(self) -> None:
+        if self.network.takes_channels_last:
+            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def set_form(self, form: ImageForm) -> None:
+        self.input_form = self.network.form = form
+        mean, std = torch.tensor(form.mean), torch.tensor(form.std)
+        self.register_buffer("_scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("_shift", -mean / std, persistent=False)
+
+    @property
+    def classifier(self) -> Any:
+        return self.head[1] if self.head else self.net.get_submodule(self._classifier_path)
+
+    def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
+        """A new classifier, which starts from these `rows` of the old one if any are given."""
+        old, count = self.classifier, max(len(classes), 1)
+        if rows == list(range(len(old.weight))):
+            self.classes = classes
+            return
+        self.network.reset_classifier(count)
+        if self.head:
+            self.head[1] = nn.Linear(old.in_features, count)
+            self.net.get_submodule(self._classifier_path).requires_grad_(False)
+        if rows and self._ends_in_classifier:
+            with torch.no_grad():
+                for name, parameter in self.classifier.named_parameters():
+                    kept = getattr(old, name)
+                    parameter.zero_() if kept is None else parameter.copy_(kept[rows])
+        self.classes = classes
+        self._laid_out()
+
+    def add_embedding_head(self, width: int) -> None:
+        if not self._ends_in_classifier:
+            raise UserError(f"{self.name} doesn't end in a single linear classifier, so it takes no head.", "embedding")
+        classes, pooled = self.classifier.weight.shape[:2]
+        self.classifier.requires_grad_(False)
+        self.head = nn.Sequential(nn.Linear(pooled, width), nn.Linear(width, classes))
+
+    @cached_property
+    def stages(self) -> dict[str, str]:
+        """Stage names and their modules' paths. A network with fewer than four lacks the first ones."""
+        paths = (self.network.stages or anatomy.find_stages(self.network.trace()[0], self.input_form.size))[-4:]
+        return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
+
+    def forward(self, inputs: Tensor, wanted: Collection[str] = ()) -> Outputs:
+        """`inputs`: (B, H, W, channels) bytes."""
+        names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
+        paths = {name: self.stages.get(name, name) for name in names}
+        self._watch(paths.values())
+        pixels = torch.addcmul(self._shift, inputs, self._scale).permute(0, 3, 1, 2)  # type: ignore[arg-type]
+        output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
+        seen, self._seen = self._seen, {}
+        embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
+        logits = seen["<logits>"].flatten(1) if self._ends_in_classifier else output
+        if self.head:
+            embedding = self.head[0](embedding)
+            logits = self.head[1](embedding)
+        features = {name: self.network.as_map(seen[path]) for name, path in paths.items() if path in seen}
+        return Outputs(logits=None if self.classes == [] else logits, embedding=embedding, features=features)  # type: ignore[arg-type]
+
+    @torch.compiler.disable
+    def _watch(self, paths: Collection[str]) -> None:
+        """Hooks stay once set, so a compiled network keeps them, and are set again on a module that was replaced."""
+        self._wanted_paths = {"<embedding>", "<logits>", *paths}
+        for key, path in {
+            "<embedding>": self._embedding_path,
+            "<logits>": self._classifier_path,
+            **{p: p for p in paths},
+        }.items():
+            try:
+                module = self.net.get_submodule(path)
+            except AttributeError:
+                continue
+            if (key, module) not in self._hooks:
+                if key == "<embedding>":
+                    self._hooks[key, module] = module.register_forward_pre_hook(partial(self._keep, key))
+                else:
+                    self._hooks[key, module] = module.register_forward_hook(partial(self._keep, key))
+
+    def _keep(self, key: str, _: nn.Module, *given_and_result: Any) -> None:
+        if key in self._wanted_paths and (tensor := anatomy.first_tensor(given_and_result[-1])) is not None:
+            self._seen[key] = tensor.clone()  # a later in-place ReLU or dropout would overwrite it
+
+    def describe(self) -> dict[str, str]:
+        deployed = sum(parameter.numel() for parameter in self.net.parameters())
+        return {
+            "model": self.name,
+            "parameters": f"{deployed / 1e6:.2f} M",
+            "input": "{} x {}".format(*self.input_form.size),
+        }
+
+    def why_missing(self, key: str) -> str:
+        if key == "logits":
+            return "The data has no classes."
+        modules = [path for path, _ in self.net.named_modules() if path]
+        hint = suggest(key.removeprefix(_FEATURES), [*self.stages, *modules])
+        return f"Name one of {', '.join(self.stages)}, or a module's path. {hint}" if key.startswith(_FEATURES) else ""
+
+    def heads(self) -> list[nn.Module]:
+        return [self.head or self.classifier]
+
+    def module_at(self, path: str) -> nn.Module:
+        return self.net.get_submodule(path)
+
+    def synchronise_batch_norm(self) -> None:
+        convert_sync_batchnorm(self.net)  # torch's own would drop the activation that timm's norms carry
+
+    def save(self, folder: Path) -> None:
+        """`model.safetensors` is the plain network; an embedding head is folded into it, and kept in a file beside."""
+        if self.head:
+            save_model(self.head, str(folder / "head.safetensors"))
+            self._fold_head()
+        config = self.network.write(folder, self.classes or [])
+        self._laid_out()
+        config |= {"classes": self.classes, "preprocessing": asdict(self.input_form)}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    @torch.no_grad()
+    def _fold_head(self) -> None:
+        embed, classify = copy.deepcopy(self.head).double()  # type: ignore[union-attr]
+        folded: Any = self.net.get_submodule(self._classifier_path)
+        folded.weight.copy_((classify.weight @ embed.weight).view_as(folded.weight))
+        folded.bias.copy_(classify(embed.bias))
+
+    def load(self, folder: Path) -> None:
+        self.network.read(folder)
+        if self.head:
+            load_model(self.head, folder / "head.safetensors")
+        device = self._scale.device
+        self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
+        self.to(device)  # type: ignore[arg-type]

@@ -1,0 +1,184 @@
+"""A plain image classifier from any library, and the options that all libraries share."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat
+from safetensors.torch import load_model, save_model
+from timm.data import ImageNetInfo
+from torch import Tensor, nn
+
+from kdforge import UserError
+from kdforge_plugins.images.form import Fit, ImageForm, Interpolation
+from kdforge_plugins.models import anatomy
+from kdforge_plugins.models.weights import load_strictly, read_state, without_prefixes
+
+Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+@dataclass(eq=False)
+class Network:
+    """`namings` are the known names of the classifier's outputs; ImageNet's have two. `stages` are module paths."""
+
+    module: nn.Module
+    name: str
+    form: ImageForm
+    namings: list[list[str]] = field(default_factory=list)
+    trained: bool = False
+    stages: list[str] = field(default_factory=list)
+    has_head: bool = True
+    takes_channels_last: bool = True
+
+    def run(self, pixels: Tensor) -> Tensor:
+        output = anatomy.first_tensor(self.module(pixels))
+        if output is None:
+            raise UserError("the model returns no tensor.", "model")
+        return output
+
+    def as_map(self, tensor: Tensor) -> Tensor:
+        return anatomy.as_map(tensor, self.form.size)
+
+    def trace(self) -> tuple[list[anatomy.Call], Tensor]:
+        shape = (self.form.channels, *self.form.size)
+        device = next(self.module.parameters(), torch.zeros(())).device
+        pixels = torch.linspace(-1, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
+        with at_size(self.name, shape):
+            return anatomy.trace(self.module, lambda: self.run(pixels))
+
+    def classifier(self) -> anatomy.Call:
+        found = anatomy.find_classifier(*self.trace())
+        if found is None:
+            raise UserError(
+                f"{self.name} doesn't end in a linear classifier, so its embedding can't be found.", "model"
+            )
+        return found
+
+    def reset_classifier(self, classes: int) -> None:
+        call = self.classifier()
+        old: Any = call.module
+        new = (
+            nn.Linear(old.in_features, classes)
+            if isinstance(old, nn.Linear)
+            else nn.Conv2d(old.in_channels, classes, 1)
+        )
+        self.module.set_submodule(call.path, new.to(old.weight.device))
+
+    def load_checkpoint(self, path: Path) -> None:
+        state = without_prefixes(read_state(path), self.module)
+        head = self.classifier()
+        weight = state.get(f"{head.path}.weight")
+        self.has_head, self.trained, self.namings = weight is not None, True, []
+        if weight is not None and len(weight) != head.result.shape[1]:
+            self.reset_classifier(len(weight))
+        load_strictly(self.module, state, path, optional="" if self.has_head else head.path)
+
+    def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
+        """Save the weights as the network's own library does. Returns what that library needs in `config.json`."""
+        # Channels-last weights can't be written as they lie.
+        save_model(self.module.to(memory_format=torch.contiguous_format), str(folder / "model.safetensors"))  # type: ignore[call-overload]
+        return {}
+
+    def read(self, folder: Path) -> None:
+        load_model(self.module, folder / "model.safetensors")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Family:
+    """A library of models. A teacher or a student is a family and a role together."""
+
+    weights: Annotated[Path | None, "a safetensors or PyTorch file, in place of the published weights"] = None
+    size: Annotated[Side | tuple[Side, Side] | None, "a side, or [height, width]; unset: the weights' own"] = None
+    crop_pct: Annotated[
+        float | None, Field(gt=0, le=1), "the central share that evaluation keeps; unset: the weights' own"
+    ] = None
+    interpolation: Annotated[Interpolation | None, "unset: the weights' own"] = None
+    mean: Annotated[tuple[float, ...] | None, "of each channel, from 0 to 1; unset: the weights' own"] = None
+    std: Annotated[tuple[PositiveFloat, ...] | None, "unset: the weights' own"] = None
+    channels: Annotated[Literal[1, 3], "1 for grey input"] = 3
+
+    def create(self, classes: int, saved: Path | None) -> Network:
+        """The network with its own classifier, or with one of `classes` outputs if it has none.
+
+        With `saved`, download nothing and give it `classes` outputs: its weights are about to be read from there.
+        """
+        raise NotImplementedError
+
+    def build(self, classes: int, saved: Path | None = None) -> Network:
+        network = self.create(max(classes, 1), saved)
+        if self.weights and not saved:
+            network.load_checkpoint(self.weights)
+        return network
+
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def form_from(self, own: ImageForm) -> ImageForm:
+        """The weights' own preprocessing, with the user's changes."""
+        statistics = {}
+        for name, given, default in (("mean", self.mean, own.mean), ("std", self.std, own.std)):
+            values = given or (default if len(default) == self.channels else (sum(default) / len(default),))
+            if len(values) not in (1, self.channels):
+                raise UserError(f"should hold one number, or one for each of {self.channels} channels.", name)
+            statistics[name] = tuple(map(float, values)) * (self.channels // len(values))
+        size = self.shape or own.size
+        return replace(
+            own,
+            size=size,
+            frame_aspect=size[1] / size[0],
+            crop_pct=self.crop_pct or own.crop_pct,
+            interpolation=self.interpolation or own.interpolation,
+            mean=statistics["mean"],
+            std=statistics["std"],
+        )
+
+    def framed(self, form: ImageForm, fit: Fit, aspect: float) -> ImageForm:
+        """Padding or squashing is chosen to keep the whole image, so then nothing is cropped unless asked."""
+        whole = fit != form.fit and fit != "crop" and not self.crop_pct
+        return replace(form, fit=fit, frame_aspect=aspect, crop_pct=1.0 if whole else form.crop_pct)
+
+
+def imagenet_namings() -> list[list[str]]:
+    """Readable names, which a student takes when the data has no labels, and the WordNet ids of ImageNet's folders."""
+    info = ImageNetInfo()
+    ids = list(info.label_names())
+    return [[f"{info.label_name_to_description(name)} ({name})" for name in ids], ids]
+
+
+def grey_stem(module: nn.Module) -> None:
+    """Make the first convolution take one channel, as if that channel were given three times."""
+    stem = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(1, keepdim=True)), 1
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+@contextmanager
+def at_size(name: str, shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, RuntimeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"{name} can't take inputs of {' x '.join(map(str, shape))}: {error}", "size") from error
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """Each library has errors of its own for a network that fails, and no common base for them."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), "")
+        raise UserError(
+            f'can\'t download or read the weights of "{name}" ({type(error).__name__}: {reason}). '
+            "Check the name and the network, or give a local file as `weights`.",
+            "model",
+        ) from error

@@ -1,0 +1,96 @@
+"""A linear classifier on fixed embeddings, with its regularisation chosen by cross-validation."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Penalties on the squared weights, beside the loss summed over the samples, from the strongest down.
+PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 2000  # with this many in a fold, further folds only cost time
+_MOST_STEPS = 100
+_CHUNK_NUMBERS = 2**22
+
+
+def fit_probe(embeddings: Tensor, labels: Tensor, classes: int, advance: Callable[[int], None]) -> dict[str, Tensor]:
+    """`weight` and `bias` for raw embeddings (N, D). `advance` is called len(PENALTIES) + 1 times in all."""
+    mean, spread = embeddings.mean(0), embeddings.std(0, correction=0)
+    spread = spread.clamp(min=1e-3 * float(spread.mean()) or 1.0)  # a nearly dead feature must not be blown up
+    points = (embeddings - mean).div_(spread)
+    problem = _Problem(points, labels, classes)
+
+    fold_of = _stratified_folds(labels)
+    folds = range(min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // len(labels))))
+    held_out = [fold_of == fold for fold in folds if (fold_of == fold).any()]
+    fits = [problem.start() for _ in held_out]
+    best_loss, best_penalty, best_fit = float("inf"), 30.0, problem.start()
+    tried = 0
+    for penalty in PENALTIES if held_out else ():
+        fits = [problem.solve(~held, penalty, fit) for held, fit in zip(held_out, fits, strict=True)]
+        loss = sum(problem.loss(held, fit) for held, fit in zip(held_out, fits, strict=True))
+        if loss > best_loss:  # past the minimum, weaker penalties only overfit more, and converge more slowly
+            break
+        best_loss, best_penalty, best_fit, tried = loss, penalty, torch.stack(fits).mean(0), tried + 1
+        advance(1)
+    weight, bias = problem.unpack(problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit))
+    advance(len(PENALTIES) + 1 - tried)
+    weight = weight / spread
+    return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(best_penalty)}
+
+
+def _stratified_folds(labels: Tensor) -> Tensor:
+    """Each sample's fold. The only sample of a class is in none, since nothing could predict it."""
+    folds = torch.empty_like(labels)
+    folds[labels.argsort(stable=True)] = torch.arange(len(labels), device=labels.device) % _FOLDS
+    return folds.masked_fill(labels.bincount()[labels] < 2, -1)
+
+
+class _Problem:
+    """Penalised logistic regression by L-BFGS, along the data's principal axes.
+
+    Rotating changes neither the loss nor the penalty, and lets each axis be scaled by its curvature, which takes the
+    solver from hundreds of steps to tens.
+    """
+
+    def __init__(self, points: Tensor, labels: Tensor, classes: int) -> None:
+        variances, axes = torch.linalg.eigh((points.T @ points).double())
+        kept = min(points.shape)
+        self._axes = axes[:, -kept:].float()
+        self._points = F.pad(points @ self._axes, (0, 1), value=1.0)
+        self._energy = F.pad(variances[-kept:].clamp(min=0).float(), (0, 1), value=len(points))
+        self._labels, self._classes = labels, classes
+
+    def start(self) -> Tensor:
+        return self._points.new_zeros(self._classes, self._points.shape[1])
+
+    def unpack(self, fit: Tensor) -> tuple[Tensor, Tensor]:
+        return fit[:, :-1] @ self._axes.T, fit[:, -1]
+
+    def loss(self, rows: Tensor, fit: Tensor) -> float:
+        return float(F.cross_entropy(self._points[rows] @ fit.T, self._labels[rows], reduction="sum"))
+
+    def solve(self, rows: Tensor, penalty: float, start: Tensor) -> Tensor:
+        points, labels = (self._points, self._labels) if rows.all() else (self._points[rows], self._labels[rows])
+        penalties = F.pad(torch.full_like(self._energy[:-1], penalty), (0, 1), value=0.01)  # finite for an empty class
+        scale = ((penalties + 0.3 * self._energy / self._classes) / len(points)).rsqrt()
+        scaled = start / scale
+        size = max(1, _CHUNK_NUMBERS // self._classes)
+
+        def objective() -> Tensor:
+            fit = scaled * scale
+            gradient = fit * penalties
+            total = (gradient * fit).sum().double() / 2
+            for chunk, truth in zip(points.split(size), labels[:, None].split(size), strict=True):
+                log_odds = (chunk @ fit.T).log_softmax(1)
+                total -= log_odds.gather(1, truth).sum()
+                errors = log_odds.clamp_(min=-40).exp_()  # subnormal numbers would slow the product below
+                gradient.addmm_(errors.scatter_add_(1, truth, errors.new_full(truth.shape, -1)).T, chunk)
+            scaled.grad = gradient * scale / len(points)
+            return total / len(points)
+
+        torch.optim.LBFGS(
+            [scaled], max_iter=_MOST_STEPS, history_size=10, tolerance_change=1e-4, line_search_fn="strong_wolfe"
+        ).step(objective)
+        return scaled * scale

@@ -1,0 +1,182 @@
+"""Models from timm."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import timm
+from pydantic import AfterValidator
+from timm.data import infer_imagenet_subset
+from timm.models import get_pretrained_cfg, load_model_config_from_hf, split_model_name_tag
+from timm.models._hub import load_model_config_from_path
+from torch import Tensor
+
+from kdforge import UserError, suggest
+from kdforge_plugins.images.form import TIMM_CROP_MODES, ImageForm
+from kdforge_plugins.models import anatomy
+from kdforge_plugins.models.network import Family, Network, at_size, downloading, imagenet_namings, read_config
+from kdforge_plugins.models.student import ImageStudent
+from kdforge_plugins.models.teacher import ImageTeacher
+
+_HUB, _LOCAL = "hf-hub:", "local-dir:"
+
+
+def _known(*families: str) -> AfterValidator:
+    """Checks a model's name along with the rest of the recipe."""
+
+    def check(name: str) -> str:
+        if name.startswith((_HUB, _LOCAL)):
+            return name
+        architecture, tag = split_model_name_tag(name)
+        if not timm.is_model(architecture):
+            hint = suggest(name, timm.list_pretrained() if tag else timm.list_models())
+            raise ValueError(f'timm has no model "{name}". {hint}'.strip())
+        if families and not any(family in architecture for family in families):
+            raise ValueError(f'"{name}" is of another family. Set use = "timm" to take any model.')
+        tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+        if tag and name not in tagged:
+            raise ValueError(f'timm has no weights "{name}". {suggest(name, tagged)}'.strip())
+        return name
+
+    return AfterValidator(check)
+
+
+@dataclass(eq=False, kw_only=True)
+class TimmNetwork(Network):
+    architecture: str
+    arguments: dict[str, Any]
+
+    def as_map(self, tensor: Tensor) -> Tensor:
+        channels_last = str(getattr(self.module, "output_fmt", "")).endswith("NHWC")
+        return anatomy.as_map(tensor, self.form.size, channels_last, getattr(self.module, "num_prefix_tokens", None))
+
+    def reset_classifier(self, classes: int) -> None:
+        module: Any = self.module
+        module.reset_classifier(classes)
+
+    def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
+        super().write(folder, classes)
+        form, module = self.form, self.module
+        own: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
+        return {
+            "architecture": self.architecture,
+            "num_classes": max(len(classes), 1),
+            "label_names": classes,
+            "model_args": self.arguments,
+            "pretrained_cfg": {
+                key: own[key] for key in ("fixed_input_size", "first_conv", "classifier", "license") if key in own
+            }
+            | {
+                "input_size": [form.channels, *form.size],
+                "interpolation": form.interpolation,
+                "mean": form.mean,
+                "std": form.std,
+                "crop_pct": form.crop_pct,
+                "crop_mode": TIMM_CROP_MODES[form.fit],
+            },
+        }
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Timm(Family):
+    model: Annotated[str, _known(), "a timm name, `hf-hub:owner/name`, or `local-dir:folder`"]
+    pretrained: Annotated[bool, "start from the published weights"] = True
+
+    def create(self, classes: int, saved: Path | None) -> Network:
+        if saved:
+            config = read_config(saved)
+            own, architecture, arguments = config["pretrained_cfg"], config["architecture"], config["model_args"]
+        else:
+            own, architecture, arguments = self._published()
+        fit = next(fit for fit, mode in TIMM_CROP_MODES.items() if mode == own.get("crop_mode", "center"))
+        defaults = {key: own[key] for key in ("interpolation", "crop_pct", "mean", "std") if own.get(key)}
+        form = self.form_from(ImageForm(size=tuple(own.get("input_size", (3, 224, 224))[1:]), fit=fit, **defaults))
+        arguments = arguments | ({"in_chans": self.channels} if self.channels != 3 else {})
+        if own.get("fixed_input_size"):
+            arguments["img_size"] = form.size
+
+        download = self.pretrained and not (self.weights or saved)
+        if download and not any(own.get(source) for source in ("url", "hf_hub_id", "file")):
+            hint = suggest(self.model, timm.list_pretrained())
+            raise UserError(
+                f'"{self.model}" has no published weights. Set pretrained = false, or choose another. {hint}', "model"
+            )
+        has_head = bool(own.get("num_classes", 1))
+        outputs = classes if saved or not has_head else own.get("num_classes")
+        module: Any = self._instantiate(
+            architecture if saved else self.model, download, form, num_classes=outputs, **arguments
+        )
+        namings = []
+        if download and has_head and own.get("label_names"):
+            names = own["label_names"]
+            namings = [[names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)]
+        elif download and infer_imagenet_subset(own) == "imagenet-1k" and "in1k" in f"{own.get('tag')}{self.model}":
+            namings = imagenet_namings()
+        return TimmNetwork(
+            module,
+            self.model,
+            form,
+            namings,
+            download,
+            _stages(module),
+            has_head,
+            architecture=architecture,
+            arguments=arguments,
+        )
+
+    def _published(self) -> tuple[dict[str, Any], str, dict[str, Any]]:
+        """The weights' configuration, the architecture, and the arguments that it was made with."""
+        with downloading(self.model):
+            if self.model.startswith(_HUB):
+                return load_model_config_from_hf(self.model.removeprefix(_HUB))
+            if self.model.startswith(_LOCAL):
+                return load_model_config_from_path(self.model.removeprefix(_LOCAL))
+        own = get_pretrained_cfg(self.model)
+        return own.to_dict() if own else {}, split_model_name_tag(self.model)[0], {}
+
+    def _instantiate(self, name: str, download: bool, form: ImageForm, **arguments: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="timm.layers.interpolate")  # about timm's own use of torch
+            try:
+                with downloading(name):
+                    return timm.create_model(name, pretrained=download, **arguments)
+            except UserError:
+                with at_size(name, form.size):  # fails too if the size is to blame
+                    timm.create_model(name, pretrained=False, **arguments)
+                raise
+
+
+def _stages(module: Any) -> list[str]:
+    """From timm's own list of feature taps, which has a stem for some families and every block for others."""
+    taps = getattr(module, "feature_info", None)
+    paths = dict(module.named_modules())
+    if not isinstance(taps, list) or not taps or not all(tap.get("module") and tap["module"] in paths for tap in taps):
+        return []
+    if len({tap["reduction"] for tap in taps}) == 1:
+        return anatomy.quarters([tap["module"] for tap in taps])
+    return [tap["module"] for tap in taps]
+
+
+@dataclass(eq=False, repr=False)
+class TimmTeacher(Timm, ImageTeacher):
+    """Any timm model."""
+
+
+@dataclass(eq=False, repr=False)
+class TimmStudent(Timm, ImageStudent):
+    """Any timm model."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CoAtNet(TimmTeacher):
+    """A CoAtNet from timm (Dai et al. 2021), at any size that is a multiple of 32."""
+
+    model: Annotated[str, _known("coatne")] = "coatnet_nano_rw_224.sw_in1k"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ResNet(TimmStudent):
+    """A ResNet from timm (He et al. 2016)."""
+
+    model: Annotated[str, _known("resne")] = "resnet18.a1_in1k"
