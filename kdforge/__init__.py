@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kdforge.commands.predict import load as load
     from kdforge.commands.run import Result as Result
     from kdforge.commands.run import resume as resume
     from kdforge.commands.run import run as run
     from kdforge.console import Console as Console
     from kdforge.errors import UserError as UserError
     from kdforge.errors import suggest as suggest
+    from kdforge.errors import under as under
     from kdforge.files import cache_folder as cache_folder
     from kdforge.files import digest as digest
     from kdforge.files import import_file as import_file
@@ -36,9 +38,10 @@ if TYPE_CHECKING:
     from kdforge.training.objective import build_loss as build_loss
 
 _NAMES_BY_MODULE = {
+    "commands.predict": ["load"],
     "commands.run": ["Result", "resume", "run"],
     "console": ["Console"],
-    "errors": ["UserError", "suggest"],
+    "errors": ["UserError", "suggest", "under"],
     "files": ["cache_folder", "digest", "import_file", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Split"],
     "parts.evaluator": ["Evaluator"],

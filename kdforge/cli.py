@@ -52,6 +52,28 @@ def build_parser() -> argparse.ArgumentParser:
 
     recipe(command("check", "check:check", "build everything, try one step, and estimate time and disk"))
 
+    recipe(command("fetch", "fetch:fetch", "download a recipe's weights and data, to run it offline"))
+
+    init = command("init", "init:init", "write a recipe that fits your data and this machine")
+    init.add_argument("data", metavar="DATA", help="a folder or a file")
+    init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
+
+    predict = command("predict", "predict:predict", "run a saved student on files and folders")
+    folder(predict)
+    predict.add_argument("paths", metavar="PATH", nargs="+")
+    predict.add_argument("--out", "--csv", metavar="FILE", help="write the rows to a new CSV file")
+    as_json(predict)
+
+    evaluate = command("eval", "evaluate:evaluate", "score a finished run's student")
+    folder(evaluate)
+    evaluate.add_argument("--data", metavar="PATH", help="score on this data, in place of the run's validation set")
+    as_json(evaluate)
+
+    cache = command("cache", "cache:cache", "list or clear stored teacher outputs and the rest of the cache")
+    cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    cache.add_argument("entries", metavar="ID", nargs="*", help="only these entries")
+    as_json(cache)
+
     plugins = command("list-plugins", "list_plugins:list_plugins", "show what is installed, or one part's options")
     plugins.add_argument("name", metavar="NAME", nargs="?")
     as_json(plugins)

@@ -75,6 +75,10 @@ class Console:
             transient=True,
         )
 
+    @property
+    def is_terminal(self) -> bool:
+        return self._err.is_terminal and not self._err.quiet
+
     def say(self, text: str) -> None:
         self._out.print(printable(text))
 
@@ -97,7 +101,7 @@ class Console:
     @contextmanager
     def progress(self, title: str, total: int, unit: str = "samples", done: int = 0) -> Iterator[Meter]:
         """Show a phase's speed and time left. Phases may nest."""
-        if not self._err.is_terminal or self._err.quiet:
+        if not self.is_terminal:
             lines = _LineMeter(title, total, done, unit)
             lines.console = self._err
             yield lines

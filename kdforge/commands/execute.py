@@ -24,6 +24,7 @@ from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.run_folder.folder import RunFolder, new_folder
 from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_changed_recipe
+from kdforge.run_folder.student import origin_of
 from kdforge.teacher.adaptation import Adaptation
 from kdforge.teacher.frozen import weights_digest
 from kdforge.training.evaluation import Evaluation
@@ -87,7 +88,7 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     trained = time.monotonic()
     metrics = Evaluation(job, evaluation_batch(job))(exact=True)
     folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
-    folder.save_student(job.student)
+    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data.classes))
     settings = job.recipe.stages[-1].train
     result = {
         "format": FORMAT,

@@ -56,6 +56,9 @@ class Model(nn.Module):
 class Student(Model):
     """A model that can be trained and saved."""
 
+    origin: dict[str, Any] | None = None
+    """Set by the core on a student that it loaded."""
+
     def save(self, folder: Path) -> None:
         save_model(self, str(folder / "model.safetensors"))
 

@@ -36,6 +36,16 @@ def load_recipe(recipe: RecipeLike, data: str | os.PathLike[str] | None = None, 
         return Resolver(source).recipe(data)
 
 
+def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> tuple[Recipe, bool]:
+    """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
+    source = Source(name, {key: tables[key] for key in ("plugins", "data", "student", "evaluator")}, Path.cwd())
+    is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
+    if is_new:  # these shaped the run's own splits
+        source.tables["data"] = {key: value for key, value in tables["data"].items() if key in ("use", "skip_damaged")}
+    with in_file(name):
+        return replace(Resolver(source, paths_must_exist=False).recipe(data if is_new else None), stages=[]), is_new
+
+
 def recognise(registry: Registry, path: Path, task: str | None = None) -> str:
     """The name of the data set that fits the layout at `path` best."""
     if not path.exists():
@@ -56,13 +66,14 @@ class Resolver:
     """Each method notes what is wrong and returns None, so that the rest of the recipe is still checked."""
 
     source: Source
+    paths_must_exist: bool = True
     problems: Problems = field(default_factory=Problems)
     registry: Registry = field(init=False)
 
     def recipe(self, data_path: str | os.PathLike[str] | None) -> Recipe:
         tables = self.source.tables
         head = self.head()
-        data = self._data(data_path)
+        data = self.data(data_path)
         task = data and self.part("task", "data", {"use": data.factory.task})
         views = self._values(Views, "augment", _pick(self._table(tables, "augment"), Views))
         teacher_table = self._table(tables, "teacher")
@@ -103,7 +114,7 @@ class Resolver:
                 self.problems.add("plugins", f"{file} failed to load ({why}).")
         return head
 
-    def _data(self, path: str | os.PathLike[str] | None) -> Any:
+    def data(self, path: str | os.PathLike[str] | None) -> Any:
         table = self.source.tables["data"] = self._table(self.source.tables, "data")
         if path is not None:
             self.source.set("data.path", os.fspath(path))
@@ -251,7 +262,7 @@ class Resolver:
     def _located(self, key: str, value: Any) -> Any:
         if isinstance(value, Path):
             value = self.source.locate(key, value)
-            if not value.exists():
+            if self.paths_must_exist and not value.exists():
                 self.problems.add(key, f"{value} does not exist.")
         elif type(value) in (list, tuple):
             return type(value)(self._located(key, item) for item in value)

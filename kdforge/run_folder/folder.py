@@ -18,6 +18,7 @@ from kdforge.files import publish, replacing
 from kdforge.parts.models import Student
 from kdforge.run_folder.checkpoints import Checkpoints
 from kdforge.run_folder.record import read_json, write_json
+from kdforge.run_folder.student import ORIGIN_FILE
 from kdforge.training.hardware import Hardware
 
 _LOCK = ".lock"
@@ -81,13 +82,14 @@ class RunFolder:
             self._log.touch()
             os.truncate(self._log, min(size, self.log_bytes()))
 
-    def save_student(self, student: Student) -> None:
+    def save_student(self, student: Student, origin: dict[str, Any]) -> None:
         if not self._hardware.is_main:
             return
         draft = self.path / ".student.draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         student.save(draft)
+        write_json(draft / ORIGIN_FILE, origin)
         for file in draft.iterdir():
             if file.is_file():
                 shutil.copymode(self._log, file)  # safetensors makes its files readable by their owner alone

@@ -60,7 +60,7 @@ class Adaptation:
 
         `inputs` are all that they depend on: tensors, plain values, and functions, which stand for their file's text.
         """
-        path = self._job.store_root.parent / "fitted" / f"{digest(*map(_identity, inputs))}.safetensors"
+        path = self._job.store_root.parent / "kdforge-fitted" / f"{digest(*map(_identity, inputs))}.safetensors"
 
         def recall_or_compute() -> dict[str, Tensor]:
             with suppress(OSError, SafetensorError):
@@ -96,7 +96,7 @@ class Adaptation:
             else:
                 model.requires_grad_(True)
                 train(job.supervising(model, split, recipe), folder, title="Fine-tuning the teacher")
-                folder.save_student(model)
+                folder.save_student(model, {})
                 folder.checkpoints.remove()
             if hardware.is_main:
                 model.load(folder.student)

@@ -32,7 +32,7 @@ class Hardware:
     """
 
     def __init__(self, precision: str = "fp32", workers: int | None = None) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         on_cpu = not torch.cuda.is_available()
         if not on_cpu and not check_cuda_p2p_ib_support():  # Accelerate refuses these GPUs unless told so
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
@@ -141,7 +141,7 @@ def _gloo_group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from handing large tensors back to the system, whose page faults then cost a third of a step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h

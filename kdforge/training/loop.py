@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Meter
-from kdforge.errors import RunError, under
+from kdforge.errors import RunError
 from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
@@ -72,8 +72,7 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
 
 def apply_transforms(stage: Stage, student: torch.nn.Module) -> None:
     for transform in stage.transforms.values():
-        with under(transform.key):
-            transform.factory(student, **transform.options)
+        transform.build(student)
 
 
 @contextmanager

@@ -9,17 +9,47 @@ def _lazy(package: str, **targets: str) -> dict[str, str]:
 
 @hookimpl
 def kdforge_datasets() -> dict[str, str]:
-    return _lazy("datasets", folder="folder:Folder", sample="sample:Sample")
+    return _lazy(
+        "datasets",
+        folder="folder:Folder",
+        table="table:Table",
+        huggingface="huggingface:HuggingFace",
+        cifar10="torchvision_sets:Cifar10",
+        cifar100="torchvision_sets:Cifar100",
+        mnist="torchvision_sets:Mnist",
+        fashion_mnist="torchvision_sets:FashionMnist",
+        imagenet="torchvision_sets:ImageNet",
+        sample="sample:Sample",
+    )
 
 
 @hookimpl
 def kdforge_teachers() -> dict[str, str]:
-    return _lazy("models", coatnet="timm_family:CoAtNet", timm="timm_family:TimmTeacher")
+    return _lazy(
+        "models",
+        coatnet="timm_family:CoAtNet",
+        timm="timm_family:TimmTeacher",
+        torchvision="torchvision_family:TorchvisionTeacher",
+        transformers="transformers_family:TransformersTeacher",
+        cifar_resnet="cifar_family:CifarTeacher",
+        custom="custom_family:CustomTeacher",
+        run="earlier_run:RunTeacher",
+        ensemble="ensemble:Ensemble",
+    )
 
 
 @hookimpl
 def kdforge_students() -> dict[str, str]:
-    return _lazy("models", resnet="timm_family:ResNet", timm="timm_family:TimmStudent")
+    return _lazy(
+        "models",
+        resnet="timm_family:ResNet",
+        timm="timm_family:TimmStudent",
+        torchvision="torchvision_family:TorchvisionStudent",
+        transformers="transformers_family:TransformersStudent",
+        cifar_resnet="cifar_family:CifarStudent",
+        custom="custom_family:CustomStudent",
+        run="earlier_run:run_student",
+    )
 
 
 @hookimpl

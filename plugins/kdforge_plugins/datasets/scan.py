@@ -22,7 +22,7 @@ _SLOW_SECONDS = 0.001  # for one image; below it, threads only fight over the in
 
 def scan(sources: Sequence[Source], name: object, console: Console) -> list[bytes | str]:
     """For each source, the hash of its contents, or else what is wrong with it. `name` tells the data set."""
-    path = cache_folder() / "scans" / f"{digest(name, Path(decode.__file__).read_bytes())}.npz"
+    path = cache_folder() / "kdforge-scans" / f"{digest(name, Path(decode.__file__).read_bytes())}.npz"
     known, started = _recalled(path), time.time_ns()
     keys = [_key(source, started) for source in sources]
     results: list[bytes | str] = [known.get(key, b"") for key in keys]

@@ -5,7 +5,7 @@ import warnings
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 MOST_PIXELS = 500_000_000  # phones reach 200 million, and pixel-shift cameras 400
@@ -17,10 +17,6 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 class BadImage(Exception):
     """The message says what is wrong with the image."""
-
-
-class NotAnImage(BadImage):
-    pass
 
 
 def decode(file: BinaryIO, least_side: float = float("inf")) -> Image.Image:
@@ -36,9 +32,9 @@ def decode(file: BinaryIO, least_side: float = float("inf")) -> Image.Image:
             image.draft(None, (max(1, round(image.width * scale)), max(1, round(image.height * scale))))
         facts = {"scalable": image.format in ("JPEG", "MPO"), "reduced": image.size != full_size}
         image.load()
-        image = _as_rgb(ImageOps.exif_transpose(image) if image.getexif().get(0x0112, 1) != 1 else image)
+        image = upright_rgb(image)
     except UnidentifiedImageError:
-        raise NotAnImage(f"not a readable {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
+        raise BadImage(f"not a readable {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
     except Image.DecompressionBombError:
         raise BadImage(f"larger than the limit of {MOST_PIXELS:,} pixels") from None
     except (OSError, EOFError, IndexError, SyntaxError, TypeError, ValueError, struct.error) as error:
@@ -47,7 +43,9 @@ def decode(file: BinaryIO, least_side: float = float("inf")) -> Image.Image:
     return image
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise BadImage("holds floating-point pixels, whose range is unknown; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip these to white

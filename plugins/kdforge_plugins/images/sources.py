@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
-from kdforge_plugins.images.decode import BadImage, decode
+from kdforge_plugins.images.decode import BadImage, decode, upright_rgb
 
 
 class Source:
@@ -67,6 +67,18 @@ class File(Source):
 
 def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+class Picture(Source):
+    """An image that the caller has opened with Pillow."""
+
+    __slots__ = ("_picture", "name")
+
+    def __init__(self, picture: Image.Image, name: str) -> None:
+        self._picture, self.name = picture, name
+
+    def image(self, least_side: float = float("inf")) -> Image.Image:
+        return upright_rgb(self._picture.copy())
 
 
 class Pixels(Source):

@@ -1,5 +1,6 @@
 """A plain image classifier from any library, and the options that all libraries share."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,16 @@ class Network:
         pixels = torch.linspace(-1, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
         with at_size(self.name, shape):
             return anatomy.trace(self.module, lambda: self.run(pixels))
+
+    def runs_channels_last(self) -> bool:
+        """Code that flattens its maps with `view` doesn't."""
+        pixels = torch.zeros(2, self.form.channels, *self.form.size).to(memory_format=torch.channels_last)
+        try:
+            with torch.no_grad():
+                copy.deepcopy(self.module).eval().to(memory_format=torch.channels_last)(pixels)  # type: ignore[call-overload]
+        except Exception:
+            return False
+        return True
 
     def classifier(self) -> anatomy.Call:
         found = anatomy.find_classifier(*self.trace())

@@ -1,4 +1,15 @@
-from kdforge import Task
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from kdforge import Console, Dataset, Outputs, Split, Task, UserError
+from kdforge_plugins.datasets.files import images_under
+from kdforge_plugins.images.sources import File, Picture, Source
+from kdforge_plugins.images.split import ImageSplit
+from kdforge_plugins.tasks.template import recipe_for
 
 
 class Classification(Task):
@@ -6,3 +17,33 @@ class Classification(Task):
 
     baseline_loss = "ce"
     evaluators = ("accuracy", "relation")
+    predicts_from = ("logits",)
+
+    def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
+        return recipe_for(data, data_table, hardware, console)
+
+    def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
+        """Items are files, folders or Pillow images."""
+        sources: list[Source] = []
+        for item in items:
+            if isinstance(item, Image.Image):
+                sources.append(Picture(item, f"image {len(sources)}"))
+            elif Path(item).is_dir():
+                found = [File(path) for _, path in images_under(Path(item))]
+                if not found:
+                    raise UserError(f"{item} holds no images.")
+                sources += found
+            elif Path(item).exists():
+                sources.append(File(str(item)))
+            else:
+                raise UserError(f"{item} does not exist.")
+        return [source.name for source in sources], ImageSplit(sources, np.full(len(sources), -1))
+
+    def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterator[dict[str, Any]]:
+        if outputs.logits is None:
+            raise UserError(
+                "this student was trained with no classes. Its embeddings come from kdforge.load(RUN).embed."
+            )
+        confidences, labels = outputs.logits.softmax(1).max(1)
+        for name, label, confidence in zip(names, labels.tolist(), confidences.tolist(), strict=True):
+            yield {"path": name, "label": classes[label], "confidence": round(confidence, 6)}

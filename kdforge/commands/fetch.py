@@ -1,0 +1,18 @@
+"""`kdforge fetch`: downloads what a recipe needs."""
+
+from kdforge.commands.run import PathLike
+from kdforge.console import Console
+from kdforge.errors import in_file
+from kdforge.files import cache_folder
+from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.training.hardware import Hardware
+from kdforge.training.job import assemble
+
+
+def fetch(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
+    """Building the parts downloads exactly what a run will ask for."""
+    resolved, console = load_recipe(recipe, data, set), Console()
+    with in_file(resolved.source):
+        assemble(resolved, Hardware(workers=0), console, cache_folder() / "teacher")
+    console.say("The weights and the data are on this machine. With no network, HF_HUB_OFFLINE=1 saves the retries.")

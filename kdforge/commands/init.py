@@ -1,0 +1,47 @@
+"""`kdforge init`: writes a recipe that fits the data and the machine."""
+
+import re
+import shlex
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+
+from kdforge.commands.run import PathLike
+from kdforge.console import Console
+from kdforge.parts.data import DataContext
+from kdforge.recipe.resolve import Resolver
+from kdforge.recipe.source import Overrides, read_source
+from kdforge.training.hardware import Hardware
+
+
+def init(data: PathLike, set: Overrides = ()) -> None:
+    console, path = Console(), Path(data).expanduser()
+    resolver = Resolver(read_source({}, set))
+    resolver.head()
+    for key in resolver.source.overridden:
+        if not key.startswith("data."):
+            resolver.problems.add(
+                key, "`init` takes only keys of [data]. Edit the others in the recipe that it writes."
+            )
+    part = resolver.data(path)
+    task = part and resolver.part("task", "data", {"use": part.factory.task})
+    resolver.problems.raise_any()
+    dataset = part.build(DataContext(console))
+    table = {"use": part.use, "path": path.as_posix()} | {
+        k: v for k, v in resolver.source.tables["data"].items() if k != "path"
+    }
+    text = task.build().template(dataset, tomli_w.dumps(table), Hardware().describe(), console)
+
+    stem = re.sub(r"[^\w-]+", "_", path.resolve().stem).strip("_-") or "recipe"
+    for number in count(1):
+        target = Path(f"{stem}.toml" if number == 1 else f"{stem}-{number}.toml")
+        try:
+            with target.open("x", encoding="utf-8") as file:
+                file.write(f"# kdforge run {target}\n{text}")
+            break
+        except FileExistsError:
+            console.note(f"{target} exists, and is left as it is.")
+    name = shlex.quote(str(target))
+    console.say(f"Wrote {target}, for the {part.use} layout. `kdforge check {name}` estimates its time. Next:")
+    console.say(f"  kdforge run {name}")

@@ -1,0 +1,94 @@
+"""`kdforge predict` and `kdforge.load`."""
+
+import csv
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdforge.commands.run import PathLike
+from kdforge.console import Console
+from kdforge.errors import Problems, UserError
+from kdforge.files import replacing
+from kdforge.parts.outputs import Outputs
+from kdforge.run_folder.student import load_student
+from kdforge.training.hardware import keep_freed_memory
+from kdforge.views.loader import Loader
+from kdforge.views.order import in_chunks
+
+_BATCH = {"cpu": 32, "cuda": 128}
+
+
+class Predictor:
+    """A saved student. It runs in float32, on a GPU if there is one."""
+
+    def __init__(self, folder: PathLike, console: Console) -> None:
+        keep_freed_memory()
+        self._console = console
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        with torch.random.fork_rng(devices=[]):
+            self.student, self._task, self.classes = load_student(Path(folder), console)
+        self.student.to(self._device)
+
+    def predict(self, items: Any) -> list[dict[str, Any]]:
+        """A row for each sample. `items` is a file, a folder, a sample in memory, or a list of those."""
+        batches = self._outputs(items, self._task.predicts_from)
+        return [row for names, outputs in batches for row in self._task.predictions(names, outputs, self.classes)]
+
+    def embed(self, items: Any) -> Tensor:
+        """(samples, width), in the order that `predict` gives."""
+        return torch.cat([outputs.embedding.cpu() for _, outputs in self._outputs(items, ["embedding"])])
+
+    def _outputs(self, items: Any, wanted: Sequence[str]) -> Iterator[tuple[list[str], Outputs]]:
+        is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike)
+        names, split = self._task.to_predict(list(items) if is_many else [items])
+        loader, forms, problems = Loader(split, self._device, workers=0), [self.student.input_form], Problems()
+        with self._console.progress("Predicting", len(split)) as meter:
+            for rows in in_chunks(np.arange(len(split)), _BATCH[self._device.type]):
+                try:
+                    (inputs,) = loader.load_one(rows, forms)
+                except UserError:  # name every bad sample from here on, not only the first
+                    for row in in_chunks(np.arange(rows[0], len(split)), 1):
+                        with problems.under():
+                            loader.load_one(row, forms)
+                    problems.raise_any()
+                    raise
+                with torch.no_grad():
+                    outputs = self.student(inputs, wanted)
+                yield [names[row] for row in rows], outputs
+                meter.advance(len(rows))
+
+
+def load(folder: PathLike) -> Predictor:
+    """The student of a finished run, ready to `predict`."""
+    return Predictor(folder, Console(quiet=True))
+
+
+def predict(folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None) -> None:
+    console = Console()
+    if out is not None and Path(out).exists():
+        raise UserError(f"{out} already exists. Name a new file.")
+    rows = Predictor(folder, console).predict(paths)
+    if out is not None:
+        _write_csv(Path(out), rows)
+        console.note(f"Wrote {len(rows):,} predictions to {out}")
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif out is None:
+        cells = ([f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row.values()] for row in rows)
+        console.table(list(rows[0]), cells)
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        csv.writer(file).writerows([list(rows[0]), *(map(_inert, row.values()) for row in rows)])
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,0 +1,87 @@
+"""The user's own module, from a function in a file."""
+
+import inspect
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
+from kdforge import UserError, import_file, suggest
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.models import anatomy
+from kdforge_plugins.models.network import Family, Network
+from kdforge_plugins.models.student import ImageStudent
+from kdforge_plugins.models.teacher import ImageTeacher
+from kdforge_plugins.models.weights import load_strictly, read_state, without_prefixes
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Custom(Family):
+    file: Annotated[Path, "a Python file"]
+    factory: Annotated[
+        str, "a function or class in it that gives an `nn.Module`; it is passed `num_classes` if it takes that"
+    ]
+    stages: Annotated[
+        tuple[str, ...], Field(max_length=4), "module paths that end with `stage4`; unset: found by tracing"
+    ] = ()
+
+    def create(self, classes: int, saved: Path | None) -> Network:
+        try:
+            namespace = vars(import_file(self.file))
+        except Exception as error:
+            raise UserError(f"{self.file} failed to load ({type(error).__name__}: {error}).", "file") from error
+        if not callable(factory := namespace.get(self.factory)):
+            names = [name for name, value in namespace.items() if callable(value)]
+            raise UserError(f'{self.file} defines no "{self.factory}". {suggest(self.factory, names)}', "factory")
+        try:
+            module = (
+                factory(num_classes=classes) if "num_classes" in inspect.signature(factory).parameters else factory()
+            )
+        except Exception as error:
+            raise UserError(f"{self.factory} failed ({type(error).__name__}: {error}).", "factory") from error
+        if not isinstance(module, nn.Module):
+            raise UserError(f"should give an nn.Module, not a {type(module).__name__}.", "factory")
+        paths = dict(module.named_modules())
+        for stage in self.stages:
+            if stage not in paths:
+                raise UserError(f'the model has no module "{stage}". {suggest(stage, paths)}', "stages")
+        # The factory may load weights of its own, so the model counts as trained.
+        form = self.form_from(ImageForm(size=(224, 224)))
+        network = Network(module, self.factory, form, trained=True, stages=list(self.stages))
+        network.takes_channels_last = network.runs_channels_last()
+        return network
+
+    def build(self, classes: int, saved: Path | None = None) -> Network:
+        """A module that ends in features is given a classifier."""
+        network = self.create(max(classes, 1), saved)
+        calls, output = network.trace()
+        if anatomy.find_classifier(calls, output):
+            if self.weights and not saved:
+                network.load_checkpoint(self.weights)
+            if saved:
+                network.reset_classifier(max(classes, 1))
+            return network
+        if output.ndim not in (2, 4):
+            raise UserError(f"should return logits, features or a map, not the shape {tuple(output.shape)}.", "factory")
+        if self.weights and not saved:
+            load_strictly(network.module, without_prefixes(read_state(self.weights), network.module), self.weights)
+        pool = nn.AdaptiveAvgPool2d(1) if output.ndim == 4 else nn.Identity()
+        classifier = nn.Linear(output.shape[1], max(classes, 1))
+        network.module = nn.Sequential(
+            OrderedDict(backbone=network.module, pool=pool, flatten=nn.Flatten(), classifier=classifier)
+        )
+        network.stages, network.has_head = [f"backbone.{path}" for path in network.stages], False
+        return network
+
+
+@dataclass(eq=False, repr=False)
+class CustomTeacher(Custom, ImageTeacher):
+    """Your own `nn.Module`. Its input is 224 px with ImageNet's mean and deviation, unless you say otherwise."""
+
+
+@dataclass(eq=False, repr=False)
+class CustomStudent(Custom, ImageStudent):
+    """Your own `nn.Module`. Loading the saved student runs `file` again, so keep it where it is."""

@@ -1,0 +1,45 @@
+"""An earlier run's student, as a teacher or as the student to go on from."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from kdforge import ModelContext, UserError, load
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.models.image_model import ImageModel
+from kdforge_plugins.models.student import rows_by_name
+from kdforge_plugins.models.teacher import Adapting
+
+RunPath = Annotated[Path, "the run's folder"]
+
+
+def _student_at(path: Path) -> ImageModel:
+    try:
+        model = load(path).student.cpu()
+    except UserError as error:
+        raise UserError(str(error), "path") from error
+    if not isinstance(model, ImageModel):
+        raise UserError(f"the student in {path} is no image model.", "path")
+    network = model.network
+    network.namings, network.trained, network.has_head = [model.classes or []], True, bool(model.classes)
+    return model
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RunTeacher(Adapting):
+    """The student of an earlier run."""
+
+    path: RunPath
+
+    def image_model(self, context: ModelContext) -> ImageModel:
+        model = _student_at(self.path)
+        if isinstance(frame := context.student_form, ImageForm):
+            model.set_form(replace(model.input_form, fit=frame.fit, frame_aspect=frame.frame_aspect))
+        return model
+
+
+def run_student(context: ModelContext, *, path: RunPath) -> ImageModel:
+    """The student of an earlier run, with a new classifier if the classes are new."""
+    model = _student_at(path)
+    model.set_classes(context.classes, rows_by_name(context.classes, model.network.namings))
+    return model
