@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kdforge.commands.run import resume as resume
     from kdforge.commands.run import run as run
     from kdforge.console import Console as Console
+    from kdforge.errors import RunError as RunError
     from kdforge.errors import UserError as UserError
     from kdforge.errors import suggest as suggest
     from kdforge.errors import under as under
@@ -41,7 +42,7 @@ _NAMES_BY_MODULE = {
     "commands.predict": ["load"],
     "commands.run": ["Result", "resume", "run"],
     "console": ["Console"],
-    "errors": ["UserError", "suggest", "under"],
+    "errors": ["RunError", "UserError", "suggest", "under"],
     "files": ["cache_folder", "digest", "import_file", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Split"],
     "parts.evaluator": ["Evaluator"],

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from kdforge.parts.outputs import Outputs
 
 Declared = TypeVar("Declared")
@@ -18,7 +20,7 @@ class LossContext:
     student: "Outputs"
     teacher: "Outputs"
     samples: int
-    labels: Sequence[int] | None = None
+    labels: "Tensor | None" = None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def model_digest(model: Model) -> str:
         public = (
             (key, value) for key, value in vars(module).items() if key[0] != "_" and key not in ("training", "name")
         )
-        settings.append((name, type(module).__name__, [(key, _setting(value)) for key, value in public]))
+        settings.append((name, type(module).__name__, [(key, plain) for key, value in public if (plain := _setting(value)) is not None]))
         for ancestor in type(module).__mro__[:-1]:
             with suppress(OSError, TypeError):  # defined at a prompt, or in C
                 files.add(Path(inspect.getfile(ancestor)))

@@ -97,7 +97,7 @@ class Job:
     def objective(self, stage: Stage, examples: Examples, trial: Targets | None = None) -> tuple[Objective, Reads]:
         """Build a stage's losses. With `trial`, also run each once: such an objective is fit only to be thrown away."""
         problems, reads, losses = Problems(), examples.new_reads(), []
-        labels: Any = self.split.unmixed().targets(np.arange(len(self.split)), 0).labels
+        labels = self.split.unmixed().targets(np.arange(len(self.split)), 0).labels
         for term in stage.terms:
             with problems.under(term.part.key), examples.trying(term.part.factory, reads) as (student, teacher):
                 if traits_of(term.part.factory).needs_labels and not self.split.labelled.any():

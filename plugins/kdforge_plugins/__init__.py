@@ -62,12 +62,27 @@ def kdforge_losses() -> dict[str, str]:
         rkd_angle="rkd_angle:rkd_angle",
         gram="gram:Gram",
         multiscale_relation="multiscale_relation:MultiscaleRelation",
+        feature="feature:Feature",
+        similarity="similarity:Similarity",
+        fsp="fsp:Fsp",
+        temporal_relation="temporal_relation:temporal_relation",
+        dkd="dkd:dkd",
+        dist="dist:dist",
+        ofa="ofa:Ofa",
+        rsd="rsd:Rsd",
+        pkt="pkt:pkt",
+        attention="attention:Attention",
+        nst="nst:Nst",
+        cwd="cwd:Cwd",
+        mgd="mgd:Mgd",
+        review="review:Review",
+        crd="crd:Crd",
     )
 
 
 @hookimpl
 def kdforge_evaluators() -> dict[str, str]:
-    return _lazy("evaluators", accuracy="accuracy:Accuracy", relation="relation:Relation")
+    return _lazy("evaluators", accuracy="accuracy:Accuracy", relation="relation:Relation", rkd="rkd:Rkd")
 
 
 @hookimpl

@@ -150,11 +150,13 @@ def cropped(image: Image.Image, view: View, form: ImageForm) -> Image.Image:
 
 
 def finished(image: Image.Image, view: View, form: ImageForm, augment: Augment) -> Image.Image:
-    """Colour changes and erasing. Not for threads: torchvision draws from torch's one generator, lent the view's seed."""
+    """Colour changes and erasing. Not for threads: torch's one generator is lent the view's seed."""
     if augment.recolours:
+        size = image.size
+        image = image.resize(form.frame_size[::-1], form.resample)  # a rotation must act on the frame's own shape
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(view.colour_seed)
-            image = _recolouring(augment, form.fill)(image)
+            image = _recolouring(augment, form.fill)(image).resize(size, form.resample)
     if view.erased:
         image.paste(form.fill, in_pixels(view.erased, *image.size))
     return image

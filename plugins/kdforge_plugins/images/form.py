@@ -36,6 +36,11 @@ class ImageForm:
         return len(self.mean)
 
     @property
+    def frame_size(self) -> tuple[int, int]:
+        """The input's height, and the width at which the frame is not stretched."""
+        return self.size[0], max(1, round(self.size[0] * self.frame_aspect))
+
+    @property
     def fill(self) -> tuple[int, ...]:
         """The colour of padding, which normalises to zero."""
         return tuple(round(255 * mean) for mean in self.mean)
@@ -60,7 +65,7 @@ class ImageForm:
 def _timm_evaluation(form: ImageForm) -> Callable[[Image.Image], Image.Image]:
     """timm's own resize and crop, so that a saved student scores the same under plain timm."""
     steps = create_transform(
-        (form.size[0], max(1, round(form.size[0] * form.frame_aspect))),
+        form.frame_size,
         interpolation=form.interpolation,
         mean=form.mean,
         crop_pct=form.crop_pct,

@@ -1,7 +1,7 @@
 """Losses on feature maps: which maps are paired, and how they are made comparable."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch.nn.functional as F
@@ -53,6 +53,11 @@ def map_of(outputs: Outputs, name: str) -> Tensor:
     return part if part.ndim == 4 else part[:, :, None, None]
 
 
+def flat(maps: Tensor) -> Tensor:
+    """(B, CHW) in whatever order costs no copy, for sums in which the order doesn't matter."""
+    return (maps if maps.is_contiguous() else maps.permute(0, 2, 3, 1)).flatten(1)
+
+
 def pooled_to(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     return maps if maps.shape[2:] == size else F.adaptive_avg_pool2d(maps, (size[0], size[1]))
 
@@ -71,7 +76,7 @@ class MapLoss(nn.Module):
     """
 
     def __init__(
-        self, context: LossContext, features: tuple[Pair, ...], project: bool | str, spatial: bool = False
+        self, context: LossContext, features: Sequence[Pair], project: bool | str, spatial: bool = False
     ) -> None:
         super().__init__()
         self.pairs = features

@@ -72,6 +72,7 @@ def quarters(blocks: list[str]) -> list[str]:
 def find_stages(calls: list[Call], size: Size) -> list[str]:
     """At each resolution, the last block that keeps its input's shape, or failing that the last module."""
     counts = Counter(call.path for call in calls)
+    resolution: dict[str, int] = {}
     last: dict[int, str] = {}
     last_block: dict[int, str] = {}
     siblings: dict[tuple[str, type], list[str]] = defaultdict(list)
@@ -86,12 +87,20 @@ def find_stages(calls: list[Call], size: Size) -> list[str]:
         if is_block and (positions > 1 or any(getattr(m, "kernel_size", 1) not in (1, (1, 1)) for m in inner)):
             last_block[positions] = call.path
             siblings[call.path.rpartition(".")[0], type(call.module)].append(call.path)
+        resolution[call.path] = positions
         if positions > 1:
             last[positions] = call.path
     longest = max(siblings.values(), key=len, default=[])
     if len(last_block) == 1 and len(last) == 1 and len(longest) > 1:
         return quarters(longest)
-    return [path for _, path in sorted((last | last_block).items(), reverse=True)][-4:]
+
+    def outermost(path: str) -> str:
+        """A block that keeps its shape may be just a piece of a larger one."""
+        parts = path.split(".")
+        around = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+        return next(outer for outer in around if resolution.get(outer) == resolution[path])
+
+    return [outermost(path) for _, path in sorted((last | last_block).items(), reverse=True)][-4:]
 
 
 def _has_weights(module: nn.Module) -> bool:

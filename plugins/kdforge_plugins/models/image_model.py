@@ -90,7 +90,7 @@ class ImageModel(Student):
         self.head = nn.Sequential(nn.Linear(pooled, width), nn.Linear(width, classes))
 
     @cached_property
-    def stages(self) -> dict[str, str]:
+    def stage_paths(self) -> dict[str, str]:
         """Stage names and their modules' paths. A network with fewer than four lacks the first ones."""
         paths = (self.network.stages or anatomy.find_stages(self.network.trace()[0], self.input_form.size))[-4:]
         return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
@@ -98,7 +98,7 @@ class ImageModel(Student):
     def forward(self, inputs: Tensor, wanted: Collection[str] = ()) -> Outputs:
         """`inputs`: (B, H, W, channels) bytes."""
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
-        paths = {name: self.stages.get(name, name) for name in names}
+        paths = {name: self.stage_paths.get(name, name) for name in names}
         self._watch(paths.values())
         pixels = torch.addcmul(self._shift, inputs, self._scale).permute(0, 3, 1, 2)  # type: ignore[arg-type]
         output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
@@ -146,8 +146,8 @@ class ImageModel(Student):
         if key == "logits":
             return "The data has no classes."
         modules = [path for path, _ in self.net.named_modules() if path]
-        hint = suggest(key.removeprefix(_FEATURES), [*self.stages, *modules])
-        return f"Name one of {', '.join(self.stages)}, or a module's path. {hint}" if key.startswith(_FEATURES) else ""
+        hint = suggest(key.removeprefix(_FEATURES), [*self.stage_paths, *modules])
+        return f"Name one of {', '.join(self.stage_paths)}, or a module's path. {hint}" if key.startswith(_FEATURES) else ""
 
     def heads(self) -> list[nn.Module]:
         return [self.head or self.classifier]

@@ -34,7 +34,7 @@ def fit_probe(embeddings: Tensor, labels: Tensor, classes: int, advance: Callabl
             break
         best_loss, best_penalty, best_fit, tried = loss, penalty, torch.stack(fits).mean(0), tried + 1
         advance(1)
-    weight, bias = problem.unpack(problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit))
+    weight, bias = problem.unpack(problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit, 1e-5))
     advance(len(PENALTIES) + 1 - tried)
     weight = weight / spread
     return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(best_penalty)}
@@ -71,7 +71,7 @@ class _Problem:
     def loss(self, rows: Tensor, fit: Tensor) -> float:
         return float(F.cross_entropy(self._points[rows] @ fit.T, self._labels[rows], reduction="sum"))
 
-    def solve(self, rows: Tensor, penalty: float, start: Tensor) -> Tensor:
+    def solve(self, rows: Tensor, penalty: float, start: Tensor, tolerance: float = 1e-4) -> Tensor:
         points, labels = (self._points, self._labels) if rows.all() else (self._points[rows], self._labels[rows])
         penalties = F.pad(torch.full_like(self._energy[:-1], penalty), (0, 1), value=0.01)  # finite for an empty class
         scale = ((penalties + 0.3 * self._energy / self._classes) / len(points)).rsqrt()
@@ -91,6 +91,6 @@ class _Problem:
             return total / len(points)
 
         torch.optim.LBFGS(
-            [scaled], max_iter=_MOST_STEPS, history_size=10, tolerance_change=1e-4, line_search_fn="strong_wolfe"
+            [scaled], max_iter=_MOST_STEPS, history_size=10, tolerance_change=tolerance, line_search_fn="strong_wolfe"
         ).step(objective)
         return scaled * scale

@@ -1,0 +1,139 @@
+"""What users wait for besides training, on small and large inputs. Name parts to run only those."""
+
+import io
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import tomli_w
+import torch
+from common import KDFORGE, STUDENT, hardware, print_header, print_row, timed, write_images
+from PIL import Image
+from torchvision import datasets, transforms
+
+from kdforge import Outputs, Targets
+from kdforge_plugins.evaluators.relation import Relation
+from kdforge_plugins.images.augment import Augment
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.sources import File
+from kdforge_plugins.images.split import ImageSplit
+from kdforge_plugins.models.probe import fit_probe
+
+
+def supervised(root: Path, data: Path, model: str = STUDENT, size: int = 64, **train: object) -> Path:
+    student = {"use": "resnet", "model": model, "pretrained": False, "size": size}
+    tables = {"data": {"use": "folder", "path": str(data)}, "student": student, "train": {"epochs": 1} | train}
+    (root / "recipe.toml").write_text(tomli_w.dumps(tables))
+    return root / "recipe.toml"
+
+
+def write_noise(folder: Path, first: int, last: int) -> None:
+    random = np.random.default_rng(first)
+    for number in range(first, last):
+        (folder / str(number % 100)).mkdir(parents=True, exist_ok=True)
+        image = Image.frombytes("RGB", (32, 32), random.bytes(3072))
+        image.save(folder / str(number % 100) / f"{number}.jpg")
+
+
+def first_step(recipe: Path, out: Path) -> str:
+    started, log = time.perf_counter(), out / "metrics.jsonl"
+    environment = psutil.Process().environ() | {"KDFORGE_CACHE": str(recipe.parent / "cache")}
+    child = subprocess.Popen([*KDFORGE, "run", recipe, "--out", out], stderr=subprocess.DEVNULL, env=environment)
+    peak = 0
+    while not (log.exists() and log.stat().st_size):
+        if child.poll() is not None:
+            raise SystemExit("the run failed")
+        peak = max(peak, psutil.Process(child.pid).memory_info().rss)
+        time.sleep(0.05)
+    child.kill()
+    child.wait()
+    return f"{time.perf_counter() - started:.1f} s, {peak / 1e6:,.0f} MB"
+
+
+def files(root: Path) -> None:
+    for before, count in ((0, 20_000), (20_000, 200_000)):
+        write_noise(root / "data", before, count)
+        time.sleep(2)  # files newer than that are not remembered
+        recipe = supervised(root, root / "data", log_every=1)
+        for scans in root.glob("cache/*/*.npz"):
+            scans.unlink()
+        for attempt in ("first", "second"):
+            print_row(f"To the first step, {count:,} files, {attempt} time", first_step(recipe, root / f"{attempt}{count}"))
+
+
+def photographs(root: Path) -> None:
+    """Detail at every scale, and sensor noise, so that the files are as large as a camera's."""
+    random, count, encoded = np.random.default_rng(0), 64, io.BytesIO()
+    layers = (Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)).resize((4000, 3000)) for n in (3, 30, 250))
+    pixels = sum(weight * np.asarray(layer) for weight, layer in zip((0.7, 0.2, 0.1), layers, strict=True))
+    Image.fromarray((pixels + random.normal(0, 3, (3000, 4000, 1))).clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=92)
+    (root / "a").mkdir()
+    for number in range(count):
+        (root / "a" / f"{number}.jpg").write_bytes(encoded.getvalue())
+    steps = [transforms.RandomResizedCrop(224, (0.5, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    plain = torch.utils.data.DataLoader(datasets.ImageFolder(root, transforms.Compose(steps)), 16, num_workers=torch.get_num_threads())
+    split = ImageSplit([File(str(file)) for file in root.glob("a/*")], np.zeros(count, np.int64), augment=Augment())
+    ours = count / min(seconds(lambda: split.inputs(np.arange(count), 0, [ImageForm(size=(224, 224))])) for _ in range(2))
+    theirs = count / min(seconds(lambda: list(plain)) for _ in range(2))
+    title = f"12-megapixel JPEGs of {encoded.tell() / 1e6:.1f} MB to 224 px"
+    print_row(title, f"{ours:.1f} a second; torchvision's loader {theirs:.1f}: {ours / theirs:.2f}x")
+
+
+def probe(_: Path) -> None:
+    torch.manual_seed(0)
+    for count, classes in ((2000, 20), (100_000, 1000)):
+        labels = torch.arange(count) % classes
+        mixing = torch.randn(768, 768) * torch.arange(1, 769)[:, None] ** -0.5  # real embeddings' spectra decay too
+        embeddings = (torch.randn(count, 768) + 0.2 * torch.randn(classes, 768)[labels]) @ mixing
+        took = seconds(lambda given=(embeddings, labels, classes): fit_probe(*given, lambda _: None))
+        print_row(f"The probe, {count:,} x 768, {classes:,} classes", f"{took:.1f} s")
+
+
+def relation(_: Path) -> None:
+    for count in (2000, 50_000):
+        evaluator = Relation()
+        evaluator.update(Outputs(embedding=torch.randn(count, 512)), Outputs(embedding=torch.randn(count, 768)), Targets())
+        print_row(f"`relation`, {count:,} samples", f"{seconds(evaluator.compute):.1f} s")
+
+
+def commands(root: Path) -> None:
+    data, run, cache = write_images(root / "data", 64, 2000), root / "run", root / "cache"
+    write_noise(root / "many", 0, 10_000)
+    recipe = supervised(root, data)
+    for title, arguments in {
+        "`--help`": ["--help"],
+        "`list-plugins`": ["list-plugins"],
+        "`check`": ["check", recipe],
+        "`run`, one step and 2,000 validation images": ["run", recipe, "--out", run],
+        "`eval`, 2,000 images": ["eval", run],
+        "`predict`, 1 image": ["predict", run, next(data.rglob("*.jpg"))],
+        "`predict`, 10,000 images": ["predict", run, root / "many"],
+    }.items():
+        print_row(title, f"{timed(*KDFORGE, *arguments, cache=cache).seconds:.2f} s")
+
+
+def memory(root: Path) -> None:
+    data = write_images(root / "data", 256, 10)
+    for micro_batch in (16, 256):
+        recipe = supervised(root, data, "resnet50", 224, batch_size=256, micro_batch=micro_batch)
+        run = timed(*KDFORGE, "run", recipe, "--out", root / f"run{micro_batch}", cache=root / "cache")
+        print_row(f"ResNet-50 at 224 px, batch 256, `micro_batch = {micro_batch}`", f"{run.peak_bytes / 1e9:.2f} GB, {run.seconds:.0f} s")
+
+
+def seconds(work) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    print(hardware())
+    print_header("What", "Result")
+    for part in (commands, files, photographs, probe, relation, memory):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))

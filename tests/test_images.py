@@ -1,0 +1,178 @@
+"""Decoding, and the rule of views."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from kdforge_plugins.images.augment import Augment
+from kdforge_plugins.images.decode import BadImage, decode
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.sources import File, Pixels
+from kdforge_plugins.images.split import ImageSplit
+
+GREY = np.random.default_rng(0).integers(0, 256, (12, 17), np.uint8)
+ROWS = np.arange(8)
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *[(mode, "PNG") for mode in ("L", "LA", "P", "RGB", "RGBA", "I;16")],
+        *[(mode, "TIFF") for mode in ("L", "RGBA", "CMYK", "I;16", "I;16B", "I")],
+        *[("RGB", "BMP"), ("P", "BMP"), ("L", "GIF"), ("RGB", "WEBP"), ("RGBA", "WEBP")],
+    ],
+)
+def test_every_lossless_encoding_gives_the_same_pixels(mode, kind):
+    deep = {"I;16": "<u2", "I;16B": ">u2", "I": "<i4"}
+    if mode in deep:
+        image = Image.frombytes(mode, GREY.shape[::-1], (GREY.astype(int) * 257).astype(deep[mode]).tobytes())
+    else:
+        image = Image.fromarray(GREY).convert(mode)
+    assert np.array_equal(decode(encoded(image, kind, lossless=True)), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
+def test_exif_rotation_is_applied_once(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    file = encoded(
+        Image.fromarray(np.rot90(GREY)), kind, exif=exif, lossless=True, **({"quality": 100} if kind == "JPEG" else {})
+    )
+    assert np.abs(np.asarray(decode(file))[..., 0].astype(int) - GREY).max() <= 2 * (kind == "JPEG")
+
+
+def test_transparency_is_white_and_cmyk_jpegs_keep_their_colour():
+    assert decode(encoded(Image.new("RGBA", (4, 4), (9, 9, 9, 0)), "PNG")).getpixel((0, 0)) == (255, 255, 255)
+    red = Image.new("RGB", (8, 8), (200, 30, 30)).convert("CMYK")
+    assert decode(encoded(red, "JPEG")).getpixel((0, 0)) == pytest.approx((200, 30, 30), abs=2)
+
+
+def test_what_cannot_be_decoded_says_why():
+    whole = encoded(Image.fromarray(GREY), "PNG").read()
+    header = b"IHDR" + struct.pack(">II", 30000, 30000) + whole[24:29]
+    huge = whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
+    floats = encoded(Image.fromarray(GREY.astype(np.float32)), "TIFF").read()
+    for content, why in [(b"", "not a readable"), (whole[:90], "damaged"), (huge, "500,000,000"), (floats, "floating")]:
+        with pytest.raises(BadImage, match=why):
+            decode(io.BytesIO(content))
+
+
+def smooth(seed, width=60, height=40):
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def split_of(augment, labels=(0, 1, 2, 0, -1, -1, -1, 1), seed=0):
+    sources = [Pixels(np.asarray(smooth(n)), str(n)) for n in range(len(labels))]
+    return ImageSplit(sources, np.array(labels), "contents", augment, seed)
+
+
+AUGMENTS = st.builds(
+    Augment,
+    crop=st.sampled_from(["resized", "padded", "none"]),
+    vertical_flip=st.booleans(),
+    jitter=st.sampled_from([0.0, 0.4]),
+    policy=st.sampled_from(["none", "randaugment", "trivialaugment", "augmix"]),
+    erase=st.sampled_from([0.0, 1.0]),
+    mixup=st.sampled_from([0.0, 0.01, 1.0]),
+    cutmix=st.sampled_from([0.0, 0.01, 1.0]),
+)
+FITS = st.sampled_from(["crop", "pad", "squash"])
+
+
+@given(AUGMENTS, FITS, st.integers(0, 9), st.permutations(ROWS.tolist()))
+def test_a_view_depends_on_its_row_and_number_alone(augment, fit, view, order):
+    form, other = ImageForm(size=(16, 16), fit=fit), ImageForm(size=(9, 9), fit=fit, mean=(0.5,), std=(0.5,))
+    (whole,) = split_of(augment).inputs(ROWS, view, [form])
+    torch.rand(1)
+    before, rows = torch.get_rng_state(), np.array(order[:3])
+    grey, part = split_of(augment).inputs(rows, view, [other, form])
+    assert torch.equal(part, whole[rows])
+    assert grey.shape == (3, 9, 9, 1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@given(AUGMENTS, FITS, st.integers(0, 9))
+def test_teacher_and_student_see_the_same_thing_at_their_own_sizes(augment, fit, view):
+    forms = [ImageForm(size=size, fit=fit, frame_aspect=2.0) for size in ((32, 64), (96, 96))]
+    small, large = (
+        torch.nn.functional.adaptive_avg_pool2d(batch.permute(0, 3, 1, 2).float(), 4)
+        for batch in split_of(augment).inputs(ROWS, view, forms)
+    )
+    assert (small - large).abs().mean() < 6  # of 255; unrelated views differ by about 40
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"crop": "resized"},
+        {"crop": "padded"},
+        {"flip": True},
+        {"vertical_flip": True},
+        {"jitter": 0.4},
+        {"erase": 0.5},
+        {"mixup": 1.0},
+        {"cutmix": 1.0},
+        *({"policy": name} for name in ("randaugment", "trivialaugment", "augmix")),
+    ],
+    ids=str,
+)
+def test_each_augmentation_varies_by_view_and_seed_and_is_in_the_fingerprint(change):
+    still, forms = {"crop": "none", "flip": False}, [ImageForm(size=(16, 16))]
+    plain, changed, reseeded = (
+        split_of(Augment(**still)),
+        *(split_of(Augment(**still | change), seed=n) for n in (0, 1)),
+    )
+    assert torch.equal(*(plain.inputs(ROWS, view, forms)[0] for view in (0, 1)))
+    first = changed.inputs(ROWS, 0, forms)[0]
+    assert not torch.equal(first, changed.inputs(ROWS, 1, forms)[0])
+    assert not torch.equal(first, reseeded.inputs(ROWS, 0, forms)[0])
+    assert len({plain.fingerprint, changed.fingerprint, reseeded.fingerprint}) == 3
+
+
+@pytest.mark.parametrize("kind", ["mixup", "cutmix"])
+def test_mixed_labels_describe_the_mixed_pixels(kind):
+    labels = np.array([0, 1, 2, 3, 4, -1, -1, -1])
+    shades = [Pixels(np.full((8, 8), 250 if label < 0 else 50 * label, np.uint8), "") for label in labels]
+    split = ImageSplit(shades, labels, "", Augment(**{kind: 2.0}))
+    for view in range(5):
+        targets, (pixels,) = split.targets(ROWS, view), split.inputs(ROWS, view, [ImageForm(size=(100, 100))])
+        expected = 50 * (targets.mix * targets.labels + (1 - targets.mix) * targets.mixed_labels)
+        assert torch.equal(targets.mixed_labels >= 0, targets.labelled)
+        torch.testing.assert_close(
+            pixels.float().mean((1, 2, 3)), expected.where(targets.labelled, 250), atol=2, rtol=0
+        )
+
+
+def test_what_the_teacher_sees_of_a_jpeg_does_not_depend_on_the_student(tmp_path):
+    smooth(0, 900, 600).save(tmp_path / "photo.jpg")
+    split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment())
+    teacher = ImageForm(size=(48, 48))
+    (alone,) = split.inputs(ROWS[:1], 0, [teacher])
+    for side in (8, 48, 400):
+        assert torch.equal(split.inputs(ROWS[:1], 0, [ImageForm(size=(side, side)), teacher])[1], alone)
+
+
+def test_crop_pad_and_squash_for_evaluation():
+    image = Image.new("RGB", (60, 20), "white")
+    image.paste("black", (0, 0, 12, 20))
+
+    def corners(fit):
+        pixels = np.asarray(ImageForm(size=(30, 30), fit=fit, mean=(0.4,) * 3).for_evaluation(image))
+        return pixels[15, 1, 0], pixels[1, 15, 0]
+
+    assert [corners(fit) for fit in ("crop", "pad", "squash")] == [(255, 255), (0, 102), (0, 255)]

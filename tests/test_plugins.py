@@ -1,0 +1,143 @@
+"""Plugins from packages and from files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import kdforge
+from helpers import ROOT, distance, log, recipe, supervised, weights
+from kdforge import UserError
+from kdforge.cli import main
+from kdforge.run_folder.checkpoints import Checkpoints
+from kdforge.testing import check_loss
+
+
+def plugin(body, hook="losses", name="mine.py"):
+    hooked = f"@kdforge.hookimpl\ndef kdforge_{hook}():\n    return {{'mine': mine}}\n"
+    Path(name).write_text(f"import torch, kdforge\n{body}\n{hooked}")
+    return [name]
+
+
+def install(tmp_path, monkeypatch, package, source):
+    """As little as Python needs to find a package's entry point."""
+    info = tmp_path / "site" / f"{package}-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[kdforge]\n{package} = {package}\n")
+    (tmp_path / "site" / f"{package}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+
+def test_the_example_installs_lists_and_trains(images, tmp_path, monkeypatch, capsys):
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", "site", ROOT / "plugins/example"], check=True)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert main(["list-plugins", "--json"]) == 0
+    listed = {row["name"] for row in json.loads(capsys.readouterr().out) if row["package"] == "kdforge-example"}
+    assert listed == {"logit_mse", "projected_cosine"}
+    for name in listed:
+        check_loss(name)
+
+    seen, save = [], Checkpoints.save
+
+    def watching(self, position, tensors):
+        seen.append({name: value.clone() for name, value in tensors["losses"].items()})
+        save(self, position, tensors)
+
+    monkeypatch.setattr(Checkpoints, "save", watching)
+    losses = {"logit_mse": {"scale": 0.1}, "projected_cosine": {"hidden": 8}}
+    result = kdforge.run(recipe(images, loss=losses, train={"weight_decay": 0}))
+    assert len(seen[0]) == 4
+    assert not any(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
+    first, last = (row["loss.projected_cosine"] for row in log(result.folder) if "loss" in row)
+    assert last < first
+    assert not any("projection" in name for name in weights(result.folder))
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list-plugins"], ["run", "--help"], ["cache"]])
+def test_listing_and_help_import_no_torch(arguments):
+    code = f"import sys, kdforge.cli\ntry: kdforge.cli.main({arguments})\nfinally: print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("\nFalse\n")
+
+
+def test_the_core_imports_no_built_in_and_they_import_only_its_public_names():
+    assert not [file for file in (ROOT / "kdforge").rglob("*.py") if "kdforge_plugins" in file.read_text()]
+    assert not [file for file in (ROOT / "plugins").rglob("*.py") if "\nfrom kdforge." in file.read_text()]
+    assert all(getattr(kdforge, name) for name in kdforge.__all__)
+
+
+def test_one_parts_options_are_listed(capsys):
+    assert main(["list-plugins", "--json", "rkd_angle"]) == 0
+    (part,) = json.loads(capsys.readouterr().out)
+    assert {option["name"]: option["default"] for option in part["options"]} == {
+        "weight": 50,
+        "form": "huber",
+        "temperature": 0.08,
+    }
+    assert main(["list-plugins", "rkd_angel"]) == 2
+
+
+def test_a_broken_plugin_stops_only_recipes_that_use_it(images, tmp_path, monkeypatch, capsys):
+    install(tmp_path, monkeypatch, "brittle", "import absent_library")
+    assert main(["list-plugins"]) == 0
+    assert "brittle failed to load (ModuleNotFoundError" in capsys.readouterr().err
+    assert kdforge.run(supervised(images)).metrics
+    with pytest.raises(UserError, match=r"loss\.its_loss: no such loss.*brittle failed to load"):
+        kdforge.run(recipe(images, loss={"its_loss": {}}))
+
+
+def test_two_plugins_that_claim_a_name_are_both_named(images, tmp_path, monkeypatch, capsys):
+    install(
+        tmp_path, monkeypatch, "rival", "import kdforge\n@kdforge.hookimpl\ndef kdforge_losses(): return {'hkd': abs}"
+    )
+    with pytest.raises(UserError, match=r"claimed by both (rival and kdforge|kdforge and rival)"):
+        kdforge.run(recipe(images))
+    assert main(["list-plugins"]) == 2
+    assert "claimed by both" in capsys.readouterr().err
+
+
+def test_a_misspelt_hook_is_reported(images):
+    with pytest.raises(UserError, match=r"mine\.py failed to load.*kdforge_loss"):
+        kdforge.run(recipe(images, plugins=plugin("mine = abs", hook="loss")))
+
+
+def test_a_loss_in_a_file_has_validated_options_and_ramps(images):
+    files = plugin(
+        "def mine(student, teacher, targets, *, scale: float = 1.0): return 0 * student.logits.sum() + scale"
+    )
+    ramp = {"scale": {"start": 0, "end": 8, "epochs": [1, 2]}, "weight": {"start": 1, "end": 3, "epochs": [2, 2]}}
+    result = kdforge.run(recipe(images, plugins=files, loss={"mine": ramp}, train={"epochs": 3, "log_every": 1}))
+    rows = [row for row in log(result.folder) if "loss" in row]
+    assert [row["loss.mine"] for row in rows] == [0] * 4 + [0, 2, 4, 6] + [8] * 4
+    assert [row["loss"] for row in rows[7:9]] == [6, 24]
+    with pytest.raises(UserError, match=r"loss\.mine\.scale: should be a valid number"):
+        kdforge.run(recipe(images, plugins=files, loss={"mine": {"scale": "two"}}))
+
+
+def test_reading_an_output_that_the_dry_run_did_not_see_needs_a_declaration(images):
+    body = "def mine(s, t, y): return s.logits.mean() + (t.features['stage4'].mean() if len(s.logits) > 8 else 0)"
+    with pytest.raises(UserError, match=r'declare\(reads=\["teacher.features.stage4"\]\)'):
+        kdforge.run(recipe(images, plugins=plugin(body), loss={"mine": {}}))
+    declared = plugin(f"@kdforge.declare(reads=['teacher.features.stage4'])\n{body}")
+    assert kdforge.run(recipe(images, plugins=declared, loss={"mine": {}})).metrics
+
+
+def test_the_dry_run_leaves_no_trace(images):
+    """Evaluators add passes to the dry run, and to the end of each epoch, that must change nothing."""
+    from helpers import custom
+
+    tables = recipe(images, student=custom("noisy"))
+    assert distance(kdforge.run(tables).folder, kdforge.run(tables | {"evaluator": {}}).folder) == 0
+
+
+def test_a_transform_is_applied_at_its_stage_and_replayed_on_load(images):
+    body = "def mine(student, *, at: int): student.net[at] = torch.nn.Sequential(student.net[at], torch.nn.PReLU())"
+    stages = [{}, {"transform": {"mine": {"at": 2}}}]
+    result = kdforge.run(supervised(images, plugins=plugin(body, "transforms"), stage=stages))
+    learned = weights(result.folder)["2.1.weight"]
+    assert learned != 0.25
+    assert kdforge.load(result.folder).student.net[2][1].weight.cpu() == learned
