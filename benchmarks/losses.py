@@ -32,7 +32,11 @@ def milliseconds(*losses: Callable[[], torch.Tensor], seconds: float = 0.6) -> l
 
 def parts(batch: int, width: int, trains: bool) -> dict[str, torch.Tensor]:
     shapes = {"logits": (100,), "embedding": (width,), "stage3": (256, 14, 14), "stage4": (512, 7, 7)}
-    tensors = {name: torch.randn(batch, *shape, device=DEVICE) for name, shape in shapes.items() if batch <= 64 or name == "embedding"}
+    tensors = {
+        name: torch.randn(batch, *shape, device=DEVICE)
+        for name, shape in shapes.items()
+        if batch <= 64 or name == "embedding"
+    }
     laid_out = {name: t.to(memory_format=torch.channels_last) if t.ndim == 4 else t for name, t in tensors.items()}
     return {name: tensor.requires_grad_(trains) for name, tensor in laid_out.items()}
 
@@ -56,13 +60,19 @@ def each_loss() -> None:
         return lambda: loss(*hooked, labels)
 
     relations = rival.RKDLoss("embedding", "embedding", 1, 1, "mean")
-    flows = {f"{role}_{place}": at(name) for role in ("student", "teacher") for place, name in (("first", "stage3"), ("second", "stage4"))}
+    flows = {
+        f"{role}_{place}": at(name)
+        for role in ("student", "teacher")
+        for place, name in (("first", "stage3"), ("second", "stage4"))
+    }
     contrast = rival.CRDLoss("v", "extras", "v", 128, SAMPLES, 16384, SAMPLES).to(DEVICE)
     projections = [torch.nn.Linear(512, 128, device=DEVICE) for _ in sides]
     extras = {"pos_idx": targets.indices, "contrast_idx": torch.randint(SAMPLES, (64, 16385), device=DEVICE)}
 
     def their_crd() -> torch.Tensor:
-        ours, other = ({"v": {"output": F.normalize(p(side["embedding"]))}} for p, side in zip(projections, sides, strict=True))
+        ours, other = (
+            {"v": {"output": F.normalize(p(side["embedding"]))}} for p, side in zip(projections, sides, strict=True)
+        )
         return contrast(ours | {"extras": {"input": extras}}, other)
 
     pyramid = rival.HierarchicalContextLoss("stage3", "output", "stage3", "output")
@@ -78,7 +88,10 @@ def each_loss() -> None:
         "attention": ({}, theirs(rival.ATLoss({"a": {"student": at("stage3"), "teacher": at("stage3")}}))),
         "fsp": ({"features": ["stage3", "stage4"]}, theirs(rival.FSPLoss({"a": flows}))),
         "crd": ({"samples": SAMPLES}, their_crd),
-        "review, its comparison": (None, lambda: pyramid({"stage3": {"output": (sides[0]["stage3"], None)}}, hooked[1])),
+        "review, its comparison": (
+            None,
+            lambda: pyramid({"stage3": {"output": (sides[0]["stage3"], None)}}, hooked[1]),
+        ),
     }
     print_header("Loss, batch 64", "kdforge, ms", "torchdistill, ms", "Speed")
     for title, (options, other) in cases.items():
@@ -94,7 +107,9 @@ def each_loss() -> None:
 def angle(batch: int, form: str) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]:
     student, teacher = outputs(parts(batch, 768, trains=True)), outputs(parts(batch, 768, trains=False))
     loss, other = build_loss("rkd_angle", student, teacher, form=form), rival.RKDLoss("", "", 1, 1, "mean")
-    return lambda: loss(student, teacher, Targets()), lambda: other.compute_rkd_angle_loss(teacher.embedding, student.embedding)
+    return lambda: loss(student, teacher, Targets()), lambda: other.compute_rkd_angle_loss(
+        teacher.embedding, student.embedding
+    )
 
 
 def angles() -> None:
@@ -102,12 +117,16 @@ def angles() -> None:
     for batch in (64, 128, 256, 512):
         (huber, other), (softmax, _) = angle(batch, "huber"), angle(batch, "softmax")
         times = milliseconds(huber, softmax, other)
-        print_row(f"batch {batch}", *(f"{ms:.1f}" for ms in times), f"{times[2] / times[0]:.0f}x, {times[2] / times[1]:.0f}x")
+        print_row(
+            f"batch {batch}", *(f"{ms:.1f}" for ms in times), f"{times[2] / times[0]:.0f}x, {times[2] / times[1]:.0f}x"
+        )
     floor = timed(sys.executable, __file__, 4, "huber")
     for form in ("huber", "softmax"):
         large = timed(sys.executable, __file__, 2048, form)
         extra = (large.peak_bytes - floor.peak_bytes) / 1e6
-        print(f"Batch 2,048, {form}: {extra:.0f} MB more than batch 4 (target 1,000), in {large.seconds - floor.seconds:.0f} s")
+        print(
+            f"Batch 2,048, {form}: {extra:.0f} MB more than batch 4 (target 1,000), in {large.seconds - floor.seconds:.0f} s"
+        )
 
 
 if __name__ == "__main__":

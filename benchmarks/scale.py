@@ -62,22 +62,32 @@ def files(root: Path) -> None:
         for scans in root.glob("cache/*/*.npz"):
             scans.unlink()
         for attempt in ("first", "second"):
-            print_row(f"To the first step, {count:,} files, {attempt} time", first_step(recipe, root / f"{attempt}{count}"))
+            print_row(
+                f"To the first step, {count:,} files, {attempt} time", first_step(recipe, root / f"{attempt}{count}")
+            )
 
 
 def photographs(root: Path) -> None:
     """Detail at every scale, and sensor noise, so that the files are as large as a camera's."""
     random, count, encoded = np.random.default_rng(0), 64, io.BytesIO()
-    layers = (Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)).resize((4000, 3000)) for n in (3, 30, 250))
+    layers = (
+        Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)).resize((4000, 3000)) for n in (3, 30, 250)
+    )
     pixels = sum(weight * np.asarray(layer) for weight, layer in zip((0.7, 0.2, 0.1), layers, strict=True))
-    Image.fromarray((pixels + random.normal(0, 3, (3000, 4000, 1))).clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=92)
+    Image.fromarray((pixels + random.normal(0, 3, (3000, 4000, 1))).clip(0, 255).astype(np.uint8)).save(
+        encoded, "JPEG", quality=92
+    )
     (root / "a").mkdir()
     for number in range(count):
         (root / "a" / f"{number}.jpg").write_bytes(encoded.getvalue())
     steps = [transforms.RandomResizedCrop(224, (0.5, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    plain = torch.utils.data.DataLoader(datasets.ImageFolder(root, transforms.Compose(steps)), 16, num_workers=torch.get_num_threads())
+    plain = torch.utils.data.DataLoader(
+        datasets.ImageFolder(root, transforms.Compose(steps)), 16, num_workers=torch.get_num_threads()
+    )
     split = ImageSplit([File(str(file)) for file in root.glob("a/*")], np.zeros(count, np.int64), augment=Augment())
-    ours = count / min(seconds(lambda: split.inputs(np.arange(count), 0, [ImageForm(size=(224, 224))])) for _ in range(2))
+    ours = count / min(
+        seconds(lambda: split.inputs(np.arange(count), 0, [ImageForm(size=(224, 224))])) for _ in range(2)
+    )
     theirs = count / min(seconds(lambda: list(plain)) for _ in range(2))
     title = f"12-megapixel JPEGs of {encoded.tell() / 1e6:.1f} MB to 224 px"
     print_row(title, f"{ours:.1f} a second; torchvision's loader {theirs:.1f}: {ours / theirs:.2f}x")
@@ -96,20 +106,22 @@ def probe(_: Path) -> None:
 def relation(_: Path) -> None:
     for count in (2000, 50_000):
         evaluator = Relation()
-        evaluator.update(Outputs(embedding=torch.randn(count, 512)), Outputs(embedding=torch.randn(count, 768)), Targets())
+        evaluator.update(
+            Outputs(embedding=torch.randn(count, 512)), Outputs(embedding=torch.randn(count, 768)), Targets()
+        )
         print_row(f"`relation`, {count:,} samples", f"{seconds(evaluator.compute):.1f} s")
 
 
 def commands(root: Path) -> None:
-    data, run, cache = write_images(root / "data", 64, 2000), root / "run", root / "cache"
+    data, run, cache = write_images(root / "data", 64, 1500), root / "run", root / "cache"
     write_noise(root / "many", 0, 10_000)
     recipe = supervised(root, data)
     for title, arguments in {
         "`--help`": ["--help"],
         "`list-plugins`": ["list-plugins"],
         "`check`": ["check", recipe],
-        "`run`, one step and 2,000 validation images": ["run", recipe, "--out", run],
-        "`eval`, 2,000 images": ["eval", run],
+        "`run`, one step and 1,500 validation images": ["run", recipe, "--out", run],
+        "`eval`, 1,500 images": ["eval", run],
         "`predict`, 1 image": ["predict", run, next(data.rglob("*.jpg"))],
         "`predict`, 10,000 images": ["predict", run, root / "many"],
     }.items():
@@ -121,7 +133,10 @@ def memory(root: Path) -> None:
     for micro_batch in (16, 256):
         recipe = supervised(root, data, "resnet50", 224, batch_size=256, micro_batch=micro_batch)
         run = timed(*KDFORGE, "run", recipe, "--out", root / f"run{micro_batch}", cache=root / "cache")
-        print_row(f"ResNet-50 at 224 px, batch 256, `micro_batch = {micro_batch}`", f"{run.peak_bytes / 1e9:.2f} GB, {run.seconds:.0f} s")
+        print_row(
+            f"ResNet-50 at 224 px, batch 256, `micro_batch = {micro_batch}`",
+            f"{run.peak_bytes / 1e9:.2f} GB, {run.seconds:.0f} s",
+        )
 
 
 def seconds(work) -> float:

@@ -17,16 +17,28 @@ WARM_UP_STEPS = 2
 
 def configuration() -> dict:
     """As torchdistill's own YAML files lay out a run."""
-    logits = {f"{role}_module_{key}": value for role in ("student", "teacher") for key, value in (("path", "."), ("io", "output"))}
+    logits = {
+        f"{role}_module_{key}": value
+        for role in ("student", "teacher")
+        for key, value in (("path", "."), ("io", "output"))
+    }
     relations = {"student_output_path": "global_pool", "teacher_output_path": "head.global_pool", "reduction": "mean"}
     loader = {"batch_size": 64, "num_workers": min(16, os.cpu_count()), "pin_memory": ON_GPU, "drop_last": True}
 
     def model(hooked: str, trains: bool) -> dict:
-        return {"forward_proc": "forward_batch_only", "forward_hook": {"input": [], "output": [hooked]}, "requires_grad": trains}
+        return {
+            "forward_proc": "forward_batch_only",
+            "forward_hook": {"input": [], "output": [hooked]},
+            "requires_grad": trains,
+        }
 
     return {
         "num_epochs": 1,
-        "train_data_loader": {"dataset_id": "train", "sampler": {"class_or_func": torch.utils.data.RandomSampler}, "kwargs": loader},
+        "train_data_loader": {
+            "dataset_id": "train",
+            "sampler": {"class_or_func": torch.utils.data.RandomSampler},
+            "kwargs": loader,
+        },
         "teacher": model("head.global_pool", trains=False),
         "student": model("global_pool", trains=True),
         "optimizer": {"key": "AdamW", "kwargs": {"lr": 1e-3, "weight_decay": 0.05}},
@@ -34,8 +46,14 @@ def configuration() -> dict:
             "key": "WeightedSumLoss",
             "kwargs": {
                 "sub_terms": {
-                    "kd": {"criterion": {"key": "KDLoss", "kwargs": logits | {"temperature": 4, "alpha": 1, "beta": 1}}, "weight": 1},
-                    "rkd": {"criterion": {"key": "RKDLoss", "kwargs": relations | {"dist_factor": 25, "angle_factor": 50}}, "weight": 1},
+                    "kd": {
+                        "criterion": {"key": "KDLoss", "kwargs": logits | {"temperature": 4, "alpha": 1, "beta": 1}},
+                        "weight": 1,
+                    },
+                    "rkd": {
+                        "criterion": {"key": "RKDLoss", "kwargs": relations | {"dist_factor": 25, "angle_factor": 50}},
+                        "weight": 1,
+                    },
                 }
             },
         },
@@ -48,7 +66,8 @@ def main(folder: str, size: int, tuned: bool, steps: int) -> None:
     layout = torch.channels_last if tuned else torch.contiguous_format
     # The weights' values don't change the time, so none are downloaded.
     teacher, student = (
-        timm.create_model(name, num_classes=len(data.classes)).to(DEVICE, memory_format=layout) for name in (TEACHER, STUDENT)
+        timm.create_model(name, num_classes=len(data.classes)).to(DEVICE, memory_format=layout)
+        for name in (TEACHER, STUDENT)
     )
     if size != 224:  # torchdistill gives both models one batch
         student.register_forward_pre_hook(lambda _, given: F.interpolate(given[0], size, mode="bilinear"))

@@ -27,7 +27,7 @@ def first_of_each_class(labels: np.ndarray, count: int) -> np.ndarray:
 
 def main(folder: Path) -> None:
     arrays = {"classes": np.array(CLASSES)}
-    for split, part, each in (("train", "train", 400), ("val", "t10k", 200)):
+    for split, part, each in (("train", "train", 400), ("val", "t10k", 150)):
         images, labels = read(folder, part)
         rows = first_of_each_class(labels, each)
         arrays |= {f"{split}_images": images[rows], f"{split}_labels": labels[rows]}

@@ -274,10 +274,10 @@ def test_parquet_gives_the_folders_samples(images):
     import datasets
 
     features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=list(THREE))})
-    for split, name in (("train", "train-00000-of-00001"), ("val", "validation")):
+    for split, name in (("train", "train-00000-of-00001"), ("val", "validation-00000-of-00001")):
         rows = [(images / f, [*THREE].index(label) if label else -1) for f, label, s in listing(images) if s == split]
         columns = {"image": [{"bytes": f.read_bytes(), "path": f.name} for f, _ in rows], "label": [y for _, y in rows]}
-        datasets.Dataset.from_dict(columns, features).to_parquet(f"hub [1]/data/{name}.parquet".replace(" [1]", ""))
+        datasets.Dataset.from_dict(columns, features).to_parquet(f"hub/data/{name}.parquet")
     assert seen(dataset(use="huggingface", name="hub")) == seen(dataset(images))
     Path("hub").rename("hub [1]")
     assert seen(dataset("hub [1]")) == seen(dataset(images))

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.decode import BadImage, decode
 from kdforge_plugins.images.form import ImageForm
@@ -78,7 +79,7 @@ def smooth(seed, width=60, height=40):
 
 def split_of(augment, labels=(0, 1, 2, 0, -1, -1, -1, 1), seed=0):
     sources = [Pixels(np.asarray(smooth(n)), str(n)) for n in range(len(labels))]
-    return ImageSplit(sources, np.array(labels), "contents", augment, seed)
+    return ImageSplit(sources, np.array(labels), "contents", augment, seed, for_device=False)
 
 
 AUGMENTS = st.builds(
@@ -113,7 +114,7 @@ def test_teacher_and_student_see_the_same_thing_at_their_own_sizes(augment, fit,
         torch.nn.functional.adaptive_avg_pool2d(batch.permute(0, 3, 1, 2).float(), 4)
         for batch in split_of(augment).inputs(ROWS, view, forms)
     )
-    assert (small - large).abs().mean() < 6  # of 255; unrelated views differ by about 40
+    assert (small - large).abs().mean() < 4  # of 255; unrelated views differ by about 40
 
 
 @pytest.mark.parametrize(
@@ -160,11 +161,29 @@ def test_mixed_labels_describe_the_mixed_pixels(kind):
 
 def test_what_the_teacher_sees_of_a_jpeg_does_not_depend_on_the_student(tmp_path):
     smooth(0, 900, 600).save(tmp_path / "photo.jpg")
-    split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment())
+    split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment(), for_device=False)
     teacher = ImageForm(size=(48, 48))
     (alone,) = split.inputs(ROWS[:1], 0, [teacher])
     for side in (8, 48, 400):
         assert torch.equal(split.inputs(ROWS[:1], 0, [ImageForm(size=(side, side)), teacher])[1], alone)
+
+
+@given(
+    st.sampled_from(["resized", "padded", "none"]), FITS, st.sampled_from(["bilinear", "bicubic"]), st.integers(0, 9)
+)
+def test_the_device_makes_the_same_pixels_as_the_loader(crop, fit, interpolation, view):
+    random = np.random.default_rng(view)
+    sources = [Pixels(random.integers(0, 256, (*random.integers(5, 50, 2), 3), np.uint8), "") for _ in ROWS]
+    shared = {"fit": fit, "interpolation": interpolation, "frame_aspect": 1.5}
+    forms = [ImageForm(size=(64, 96), **shared), ImageForm(size=(12, 12), mean=(0.3,), **shared)]
+    host, device = (
+        ImageSplit(sources, ROWS, "", Augment(crop=crop, vertical_flip=True), for_device=flag).inputs(ROWS, view, forms)
+        for flag in (False, True)
+    )
+    for expected, batch, form in zip(host, device, forms, strict=True):
+        gaps = (on_device.resampled(batch, form, torch.tensor(form.fill)) - expected).abs()
+        assert gaps.max() <= 2
+        assert gaps.mean() < 0.1
 
 
 def test_crop_pad_and_squash_for_evaluation():

@@ -310,3 +310,37 @@ def test_the_probe_is_the_penalised_optimum_and_regularises_noise_hardest():
     solver.step(objective)
     ours = (signal @ fit["weight"].T + fit["bias"]).softmax(1)
     assert np.abs(ours.numpy() - exact(standard).softmax(1).detach().numpy()).max() < 0.03
+
+
+@pytest.mark.parametrize("model", ["coatnet_pico_rw_224", "resnet10t"])
+def test_folding_batch_norms_changes_no_output(model):
+    teacher = student_of({"use": "timm", "model": model, "pretrained": False, "size": 64}).eval()
+    norms = [module for module in teacher.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.5, 2), norm.weight.data.uniform_(0.5, 1)
+    inputs, keys = pixels(teacher), [*STAGES, "embedding", "features.conv1.0", "features.stem.conv1"]
+    before = teacher(inputs, keys)
+    teacher.prepare_frozen(torch.float32)
+    after = teacher(inputs, keys)
+    assert sum(isinstance(module, torch.nn.BatchNorm2d) for module in teacher.modules()) < len(norms) / 2
+    torch.testing.assert_close(
+        [after.get(key) for key in keys], [before.get(key) for key in keys], atol=1e-4, rtol=1e-3
+    )
+
+
+def test_a_convolution_whose_result_is_used_twice_is_not_folded():
+    Path("own.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.conv, self.norm, self.fc = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(4, 3)\n"
+        "        self.norm.running_mean += 1\n"
+        "    def forward(self, x):\n"
+        "        x = self.conv(x)\n"
+        "        return self.fc((x + self.norm(x)).mean((2, 3)))\n"
+    )
+    teacher = student_of(custom("Net", file="own.py")).eval()
+    before = teacher(inputs := pixels(teacher)).logits
+    teacher.prepare_frozen(torch.float32)
+    assert torch.equal(teacher(inputs).logits, before)

@@ -4,8 +4,10 @@ import json
 import math
 import os
 import pty
+import shutil
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -323,7 +325,7 @@ def test_the_headline_recipe_is_short_and_its_sample_small():
     assert len((ROOT / "recipes/coatnet_resnet_rkd.toml").read_text().splitlines()) < 30
     assert next(ROOT.glob("plugins/**/sample.npz")).stat().st_size < 3_000_000
     sample = dataset(use="sample")
-    assert (len(sample.train), len(sample.val)) == (4000, 2000)
+    assert (len(sample.train), len(sample.val)) == (4000, 1500)
     assert np.bincount(sample.train.labels + 1).tolist() == [3800] + [20] * 10
 
 
@@ -348,3 +350,20 @@ def test_relation_is_the_pearson_correlation_without_self_pairs(neighbours, tole
         evaluator.update(Outputs(embedding=batch[0]), Outputs(embedding=batch[1]), Targets())
     expected = np.corrcoef(torch.pdist(ours.double()), torch.pdist(theirs.double()))[0, 1]
     assert evaluator.compute()["relation.distance_correlation"] == pytest.approx(expected, abs=tolerance)
+
+
+def test_resizing_on_the_device_learns_what_the_loader_does(images, monkeypatch):
+    from kdforge_plugins.datasets.base import ImageDataset
+
+    folders, split = [], ImageDataset._split
+    for flag in (False, True):
+        monkeypatch.setattr(ImageDataset, "_split", lambda *given, flag=flag: replace(split(*given), for_device=flag))
+        tables = recipe(images, train={"optimizer": "sgd", "micro_batch": 8, "lr": 1e-3})
+        folders.append(kdforge.run(tables, set=["teacher.cache=false"]).folder)
+    assert 0 < distance(*folders) < 1e-3
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="compiling for a CPU needs a C++ compiler")
+def test_a_compiled_student_learns_the_same_and_keeps_its_features(images):
+    tables = recipe(images, loss={"ce": {}, "gram": {"features": ["stage3"]}}, train={"optimizer": "sgd", "epochs": 1})
+    assert distance(kdforge.run(tables, set=["train.compile=true"]).folder, kdforge.run(tables).folder) < 1e-5

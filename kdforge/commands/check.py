@@ -19,6 +19,7 @@ from kdforge.recipe.resolve import load_recipe
 from kdforge.recipe.schema import Ramp, Stage
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.teacher.adaptation import Adaptation
+from kdforge.teacher.feed import why_not_stored
 from kdforge.teacher.frozen import rows_of
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job, assemble
@@ -40,6 +41,8 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
         if job.teacher:
             with under("teacher"):
                 job.teacher.fit(adaptation)
+        for frozen in job.frozen:
+            frozen.finalise()
         shapes = {
             key: shape for reads in (*job.stage_reads, job.evaluation_reads) for key, shape in reads.shapes.items()
         }
@@ -84,7 +87,7 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
 
     epochs, val = stage.train.epochs, len(job.data.val)
     views = job.views_to_store(first_epoch, epochs)
-    if reason := feed.why_not_stored(views, job.recipe.caching.cache_gb):
+    if reason := why_not_stored(feed.stores, views, job.recipe.caching.cache_gb):
         job.console.say(f"The teacher will run live: {reason}.")
         views = []
     teacher_samples = (len(views) or epochs) * len(job.split) + (0 if first_epoch else val)
@@ -92,7 +95,7 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     seconds = epochs * order.steps * (step_seconds + load_seconds) + (
         teacher_samples * teacher_seconds + evaluations
     ) / len(rows)
-    return seconds, feed.view_bytes() * len(views)
+    return seconds, sum(store.view_bytes for store in feed.stores) * len(views)
 
 
 def _timed(job: Job, work: Callable[[], Any]) -> tuple[float, Any]:

@@ -83,6 +83,8 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     if job.teacher:
         with under("teacher"):
             job.teacher.fit(Adaptation(job))
+    for frozen in job.frozen:
+        frozen.finalise()
     adapted = time.monotonic()
     position = train(job, folder)
     trained = time.monotonic()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
@@ -49,8 +50,8 @@ class Model(nn.Module):
         """A sentence on why this output is absent, and what to do about it."""
         return ""
 
-    def prepare_frozen(self) -> None:
-        """Called on a teacher's model once its weights are final: the moment to make inference cheaper."""
+    def prepare_frozen(self, dtype: torch.dtype) -> None:
+        """Called on a teacher's model once its weights are final, to make inference under autocast cheaper."""
 
 
 class Student(Model):

@@ -289,7 +289,7 @@ def _omit(table: Table, factory: Any) -> Table:
 
 
 def baseline_stage(recipe: Recipe, settings: Table) -> Stage:
-    """A stage that trains on the labels alone, with these `[train]` keys and the run's own way of fitting the machine."""
+    """A stage that trains on the labels alone, with these `[train]` keys and the run's own memory settings."""
     task: Any = recipe.task.factory
     factory = Registry(recipe.plugins).find("loss", task.baseline_loss).load()
     term = Term(

@@ -48,7 +48,7 @@ class Stored:
 
     @property
     def entry(self) -> Entry:
-        folder = self.root / digest(self.frozen.fingerprint, self.split.fingerprint)
+        folder = self.root / digest(self.frozen.finalise(), self.split.fingerprint)
         return Entry(folder, self.frozen.model.name, len(self.split), self.frozen.block)
 
     @property
@@ -119,48 +119,46 @@ def close(shelves: dict[str, Shelf]) -> None:
         shelf.close()
 
 
+def why_not_stored(stores: Sequence[Stored], views: Sequence[int], budget_gb: float) -> str:
+    """Empty if these views fit the budget and the disk."""
+    needed = sum(store.view_bytes for store in stores) * len(views)
+    if needed > budget_gb * 1e9:
+        return f"its outputs would take {needed / 1e9:.3g} GB, and teacher.cache_gb is {budget_gb:g}"
+    if new := needed - sum(store.view_bytes * sum(map(store.begun, views)) for store in stores):
+        root = stores[0].root
+        root.mkdir(parents=True, exist_ok=True)
+        if new + min(new, _SPARE_DISK_BYTES) > shutil.disk_usage(root).free:
+            return f"its outputs would take {new / 1e9:.3g} GB more, which would fill the disk at {root}"
+    return ""
+
+
 class Feed:
     """Gives the teacher's outputs for a whole batch: from the store if the view is there, or else computed live."""
 
     def __init__(
         self, teacher: Teacher | None, stores: list[Stored], keys: Sequence[Keys], hardware: Hardware, console: Console
     ) -> None:
-        self._teacher, self._stores, self._keys = teacher, stores, keys
+        self._teacher, self.stores, self._keys = teacher, stores, keys
         self._hardware, self._console = hardware, console
         self._planned: set[int] = set()
         self._unread: dict[int, dict[str, Shelf]] = {n: {} for n, store in enumerate(stores) if not store.keys}
         self._open = dict(self._unread)
 
-    def view_bytes(self) -> int:
-        return sum(store.view_bytes for store in self._stores)
-
-    def why_not_stored(self, views: Sequence[int], budget_gb: float) -> str:
-        """Empty if these views fit the budget and the disk."""
-        needed = self.view_bytes() * len(views)
-        if needed > budget_gb * 1e9:
-            return f"its outputs would take {needed / 1e9:.3g} GB, and teacher.cache_gb is {budget_gb:g}"
-        for store in filter(lambda store: store.keys, self._stores):
-            store.root.mkdir(parents=True, exist_ok=True)
-            new = needed - sum(other.view_bytes * sum(map(other.begun, views)) for other in self._stores)
-            if new and new + _SPARE_DISK_BYTES > shutil.disk_usage(store.root).free:
-                return f"its outputs would take {new / 1e9:.3g} GB more, which would fill the disk at {store.root}"
-        return ""
-
     def store(self, views: Sequence[int], budget_gb: float, loader: Loader, title: str) -> None:
         """Fill the store with these views, if they fit."""
-        reason = self.why_not_stored(views, budget_gb)
+        reason = why_not_stored(self.stores, views, budget_gb)
         if self._hardware.largest(np.array([bool(reason)]))[0]:
             self._console.note(f"The teacher runs live: {reason or 'its outputs would fill the disk of a machine'}.")
             return
         self._planned = set(views)
-        for store in self._stores:
+        for store in self.stores:
             if store.keys:
                 store.ensure(views, loader, self._console, title)
 
     def begin(self, view: int, loader: Loader) -> list[Any]:
         """Turn to a view. Returns the input forms of the models that must run live."""
         self._open = dict(self._unread)
-        for number, store in enumerate(self._stores):
+        for number, store in enumerate(self.stores):
             if not store.keys:
                 continue
             if view in self._planned or not self._hardware.largest(np.array([not store.begun(view)]))[0]:
@@ -175,12 +173,12 @@ class Feed:
         return self.live_forms()
 
     def live_forms(self) -> list[Any]:
-        return [store.frozen.model.input_form for n, store in enumerate(self._stores) if n not in self._open]
+        return [store.frozen.model.input_form for n, store in enumerate(self.stores) if n not in self._open]
 
     def outputs(self, rows: np.ndarray, live_inputs: Sequence[Any], counts: Sequence[int]) -> Outputs:
         """`rows` is the whole batch, and `live_inputs` this process's share of it."""
         teacher, live, sources = self._teacher, iter(live_inputs), []
-        for number, (store, keys) in enumerate(zip(self._stores, self._keys, strict=True)):
+        for number, (store, keys) in enumerate(zip(self.stores, self._keys, strict=True)):
             if number in self._open:
                 parts = {key: shelf.read(rows) for key, shelf in self._open[number].items()}
             else:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,13 @@ def model_digest(model: Model) -> str:
         public = (
             (key, value) for key, value in vars(module).items() if key[0] != "_" and key not in ("training", "name")
         )
-        settings.append((name, type(module).__name__, [(key, plain) for key, value in public if (plain := _setting(value)) is not None]))
+        settings.append(
+            (
+                name,
+                type(module).__name__,
+                [(key, plain) for key, value in public if (plain := _setting(value)) is not None],
+            )
+        )
         for ancestor in type(module).__mro__[:-1]:
             with suppress(OSError, TypeError):  # defined at a prompt, or in C
                 files.add(Path(inspect.getfile(ancestor)))
@@ -62,13 +67,15 @@ class Frozen:
         self.block = 32 if hardware.device.type == "cpu" else 128
         self.most_at_once = self.block
         self._hardware = hardware
+        self._fingerprint = ""
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Reading it declares the weights final."""
-        fingerprint = digest(model_digest(self.model), self._hardware.precision, self._hardware.device.type, self.block)
-        self.model.prepare_frozen()
-        return fingerprint
+    def finalise(self) -> str:
+        """Declare the weights final. Returns a hash of all that decides the outputs, given the inputs."""
+        if not self._fingerprint:
+            hardware = self._hardware
+            self._fingerprint = digest(model_digest(self.model), hardware.precision, hardware.device.type, self.block)
+            self.model.prepare_frozen(hardware.dtype)
+        return self._fingerprint
 
     def __call__(self, inputs: Any, keys: Collection[str]) -> dict[str, Tensor]:
         """Those of the outputs that the model has."""

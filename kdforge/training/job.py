@@ -15,7 +15,7 @@ from kdforge.parts.loss import LossContext, traits_of
 from kdforge.parts.models import Model, ModelContext, Student, Teacher
 from kdforge.parts.outputs import Targets
 from kdforge.recipe.schema import Recipe, Stage
-from kdforge.teacher.feed import Feed, Stored, present
+from kdforge.teacher.feed import Feed, Stored, present, why_not_stored
 from kdforge.teacher.frozen import Frozen
 from kdforge.training.hardware import Hardware
 from kdforge.training.objective import Objective, call, instantiate
@@ -79,10 +79,9 @@ class Job:
         if split is not self.split and split is not self.data.val:
             return []
         reads = self.stage_reads[0] if split is self.split else self.evaluation_reads
-        too_large = bool(self.feed(split, reads).why_not_stored([0], self.recipe.caching.cache_gb))
-        return (
-            [] if self.hardware.largest(np.array([too_large]))[0] else present(reads.teacher[self.frozen.index(frozen)])
-        )
+        keys = present(reads.teacher[self.frozen.index(frozen)])
+        too_large = bool(why_not_stored([self.stored(frozen, split, keys)], [0], self.recipe.caching.cache_gb))
+        return [] if self.hardware.largest(np.array([too_large]))[0] else keys
 
     def examples(self, split: Split) -> tuple[Examples, Targets]:
         """A few rows, some labelled and some not where the split has both."""
@@ -167,7 +166,7 @@ def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: P
         data: Dataset = recipe.data.build(DataContext(console))
         problems, context = Problems(), ModelContext(data.classes, console)
         student: Any = None
-        teacher: Teacher | None = None
+        teacher: Any = None
         with problems.under():
             hardware.seed(recipe.seed, "student")
             student = recipe.student.build(context)

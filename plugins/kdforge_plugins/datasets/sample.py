@@ -14,7 +14,7 @@ _FILE = Path(__file__).parent / "fashion_mnist" / "sample.npz"
 
 @dataclass(eq=False, kw_only=True)
 class Sample(ImageDataset):
-    """A part of Fashion-MNIST that comes with kdforge: 4,000 training images, few labelled, and 2,000 for validation.
+    """A part of Fashion-MNIST that comes with kdforge: 4,000 training images, few labelled, and 1,500 for validation.
 
     Xiao, Rasul and Vollgraf 2017, © Zalando SE, under the MIT licence. The validation images are from its test set.
     """

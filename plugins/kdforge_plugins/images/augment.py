@@ -17,6 +17,9 @@ from kdforge_plugins.images.form import ImageForm
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, where the frame runs from 0 to 1."""
 
+Corners = tuple[int, int, int, int]
+"""The same in pixels."""
+
 
 def _rising(ends: tuple[float, float]) -> tuple[float, float]:
     if ends[0] > ends[1]:
@@ -51,6 +54,10 @@ class Augment:
     @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
+
+    @property
+    def only_moves(self) -> bool:
+        return not (self.mixes or self.recolours or self.erase)
 
     @property
     def recolours(self) -> bool:
@@ -113,37 +120,40 @@ def _rectangle(draw: random.Random, areas: tuple[float, float], ratios: tuple[fl
     return left, top, left + width, top + height
 
 
-def in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:
+def in_pixels(box: Box, width: int, height: int) -> Corners:
     return round(box[0] * width), round(box[1] * height), round(box[2] * width), round(box[3] * height)
 
 
-def source_box(image_size: tuple[int, int], view: View, form: ImageForm) -> tuple[int, int, int, int]:
-    """The view's crop in the image's pixels. Padding makes it reach outside the image."""
+def placement(image_size: tuple[int, int], view: View, form: ImageForm) -> tuple[Corners, Corners]:
+    """The part of the image that a view takes, and the part of the model's input that it fills. The rest is padding."""
     width, height = image_size
     frame_width, frame_height, slide = float(width), float(height), view.slide if form.fit == "crop" else 0.5
     if form.fit != "squash":
         frame_width = (min if form.fit == "crop" else max)(width, height * form.frame_aspect)
         frame_height = frame_width / form.frame_aspect
-    left, top, right, bottom = view.box
-    x = round((width - frame_width) * slide + left * frame_width)
-    y = round((height - frame_height) * slide + top * frame_height)
-    return x, y, x + max(1, round((right - left) * frame_width)), y + max(1, round((bottom - top) * frame_height))
+
+    def along(size: int, frame: float, start: float, end: float, wanted: int) -> tuple[int, int, int, int]:
+        first, length = round((size - frame) * slide + start * frame), max(1, round((end - start) * frame))
+        low, high = (min(max(edge, 0), size) for edge in (first, first + length))
+        return low, high, round((low - first) / length * wanted), round((high - first) / length * wanted)
+
+    x, y = (
+        along(width, frame_width, *view.box[0::2], form.size[1]),
+        along(height, frame_height, *view.box[1::2], form.size[0]),
+    )
+    return (x[0], y[0], x[1], y[1]), (x[2], y[2], x[3], y[3])
 
 
 def cropped(image: Image.Image, view: View, form: ImageForm) -> Image.Image:
     """The view's crop and flips, at the model's size."""
-    image = form.coloured(image)
-    left, top, right, bottom = box = source_box(image.size, view, form)
-    inside = max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)
-    height, width = form.size
-    if inside == box:
-        result = image.resize((width, height), form.resample, box)
+    image, size = form.coloured(image), form.size[::-1]
+    taken, (left, top, right, bottom) = placement(image.size, view, form)
+    if (right - left, bottom - top) == size:
+        result = image.resize(size, form.resample, taken)
     else:
-        result = Image.new(image.mode, (width, height), form.fill)
-        x0, x1 = (round((x - left) / (right - left) * width) for x in inside[0::2])
-        y0, y1 = (round((y - top) / (bottom - top) * height) for y in inside[1::2])
-        if x1 > x0 and y1 > y0:
-            result.paste(image.resize((x1 - x0, y1 - y0), form.resample, inside), (x0, y0))
+        result = Image.new(image.mode, size, form.fill)
+        if right > left and bottom > top:
+            result.paste(image.resize((right - left, bottom - top), form.resample, taken), (left, top))
     if view.flip:
         result = result.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return result.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if view.vertical_flip else result
@@ -162,6 +172,15 @@ def finished(image: Image.Image, view: View, form: ImageForm, augment: Augment) 
     return image
 
 
+class _TrivialAugment(v2.TrivialAugmentWide):
+    """torchvision's shifts by up to 32 pixels at any size. This shifts by the share of the side that 32 is of 224."""
+
+    _AUGMENTATION_SPACE = v2.TrivialAugmentWide._AUGMENTATION_SPACE | {
+        "TranslateX": (lambda bins, height, width: torch.linspace(0, width / 7, bins), True),
+        "TranslateY": (lambda bins, height, width: torch.linspace(0, height / 7, bins), True),
+    }
+
+
 @cache
 def _recolouring(augment: Augment, fill: tuple[int, ...]) -> v2.Compose:
     common: dict[str, Any] = {"interpolation": v2.InterpolationMode.BILINEAR, "fill": fill}
@@ -169,7 +188,7 @@ def _recolouring(augment: Augment, fill: tuple[int, ...]) -> v2.Compose:
     if augment.policy == "randaugment":
         steps.append(v2.RandAugment(magnitude=augment.magnitude, **common))
     elif augment.policy == "trivialaugment":
-        steps.append(v2.TrivialAugmentWide(**common))
+        steps.append(_TrivialAugment(**common))
     elif augment.policy == "augmix":
         steps.append(v2.AugMix(severity=max(1, augment.magnitude // 3), **common))
     return v2.Compose(steps)

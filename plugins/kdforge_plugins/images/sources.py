@@ -35,7 +35,7 @@ class Source:
         with self.opened() as file:
             decode(file, least_side=1)
             file.seek(0)
-            return hashlib.file_digest(file, "sha256").digest()[:16]  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").digest()[:16]  # type: ignore[call-overload]
 
 
 class File(Source):

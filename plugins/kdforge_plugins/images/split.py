@@ -1,5 +1,6 @@
 """A split of images: rows and view numbers in, batches of bytes out."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from kdforge import Split, Targets, UserError, digest
+from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment, Mix, View, cropped, draw_mix, draw_view, finished, in_pixels
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.form import ImageForm
@@ -34,6 +36,7 @@ class ImageSplit(Split):
     seed: int = 0
     class_weights: np.ndarray | None = None
     sampling_weights: np.ndarray | None = None
+    for_device: bool = field(default_factory=torch.cuda.is_available)
     _kept: dict[int, Image.Image] = field(default_factory=dict)
     _kept_pixels: int = 0
     _large: bool = True
@@ -65,8 +68,10 @@ class ImageSplit(Split):
                 parts["weights"] = own * parts["weights"] + (1 - own) * self.class_weights[parts["mixed_labels"]]
         return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
 
-    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Tensor]:
-        """(B, H, W, channels) bytes for each form."""
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Any]:
+        """(B, H, W, channels) bytes for each form, or what `on_device` makes those from."""
+        if self.for_device and (left_to_device := self._for_device(rows, view, forms)):
+            return left_to_device
         batches = self._unmixed_inputs(rows, view, forms)
         if self._mixing:
             mixes, partners = self._mixes(self._mixing, rows, view)
@@ -74,6 +79,19 @@ class ImageSplit(Split):
                 for pixels, other, mix in zip(batch, others, mixes, strict=True):
                     _blend(pixels, other, mix)
         return [torch.from_numpy(batch) for batch in batches]
+
+    def _for_device(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[dict[str, Tensor]]:
+        """Empty unless the images are small and only need moving."""
+        augment, images = self.augment, []
+        if not (augment and augment.only_moves and all(form.interpolation in on_device.KERNELS for form in forms)):
+            return []
+        for row in rows.tolist():
+            images.append(self._decoded(row, math.inf))
+            if images[-1].width * images[-1].height > _SMALL_PIXELS:
+                self.for_device = False
+                return []
+        views = [draw_view(augment, self._seed_of(row, number)) for row in rows.tolist()]
+        return [on_device.packed(images, views, form) for form in forms]
 
     def _unmixed_inputs(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
         augment, listed = self.augment, rows.tolist()

@@ -17,4 +17,5 @@ class Attention(MapLoss):
         super().__init__(context, features, project=False, spatial=True)
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
-        return F.mse_loss(*(F.normalize((maps * maps).sum(1).flatten(1)) for maps in (student, teacher)))
+        ours, theirs = (F.normalize((maps * maps).sum(1).flatten(1)) for maps in (student, teacher))
+        return F.mse_loss(ours, theirs)

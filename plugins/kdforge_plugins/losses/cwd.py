@@ -6,7 +6,7 @@ from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 from kdforge_plugins.losses.numerics import kl_rows
 
 
-@declare(weight=1)
+@declare(weight=5)
 class Cwd(MapLoss):
     """Match each channel's distribution over the positions.
 

@@ -15,7 +15,7 @@ Scales = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_le
 
 
 @declare(
-    weight=lambda options: 1 if options["relation"] == "gram" else 25,
+    weight=lambda options: 50000 if options["relation"] == "gram" else 25,
     relational=lambda options: options["relation"] == "distance",
 )
 class MultiscaleRelation(MapLoss):

@@ -17,4 +17,5 @@ class Similarity(MapLoss):
         super().__init__(context, features, project=False)
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
-        return F.mse_loss(*(F.normalize(rows @ rows.T) for rows in (flat(student), flat(teacher))))
+        ours, theirs = (F.normalize(rows @ rows.T) for rows in (flat(student), flat(teacher)))
+        return F.mse_loss(ours, theirs)

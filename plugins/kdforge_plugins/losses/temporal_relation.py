@@ -2,12 +2,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kdforge import Outputs, Targets, UserError, declare
+from kdforge import Outputs, Targets, UserError
 from kdforge_plugins.losses.maps import Features, pairs
 from kdforge_plugins.losses.numerics import both, without_autocast
 
 
-@declare(weight=10)
 @without_autocast
 def temporal_relation(
     student: Outputs, teacher: Outputs, targets: Targets, *, features: Features = pairs("frames")

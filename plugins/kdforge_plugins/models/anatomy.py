@@ -118,8 +118,8 @@ def as_map(tensor: Tensor, size: Size, channels_last: bool = False, prefix_token
     for prefix in range(_MOST_PREFIX_TOKENS + 1) if prefix_tokens is None else [prefix_tokens]:
         patches = tensor.shape[1] - prefix
         grids = [(rows, patches // rows) for rows in range(1, patches + 1) if patches % rows == 0]
-        grid = min(grids, key=lambda grid: _misfit(*grid, size), default=None)
-        if grid and _misfit(*grid, size) <= 1 and (size[0] != size[1] or grid[0] == grid[1]):
+        grid = min(grids, key=lambda grid: _misfit(grid[0], grid[1], size), default=None)
+        if grid and _misfit(grid[0], grid[1], size) <= 1 and (size[0] != size[1] or grid[0] == grid[1]):
             return tensor[:, prefix:].mT.unflatten(2, grid)
     return tensor
 

@@ -15,8 +15,9 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from kdforge import Outputs, Student, UserError, suggest
+from kdforge_plugins.images import on_device
 from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.models import anatomy
+from kdforge_plugins.models import anatomy, folding
 from kdforge_plugins.models.network import Network, read_config
 
 _FEATURES = "features."
@@ -29,6 +30,9 @@ class ImageModel(Student):
     """
 
     input_form: ImageForm
+    _scale: Tensor
+    _shift: Tensor
+    _fill: Tensor
 
     def __init__(self, network: Network, classes: list[str] | None) -> None:
         """`classes` is None for a classifier that is kept as it is, and empty where there is nothing to classify."""
@@ -52,12 +56,13 @@ class ImageModel(Student):
 
     def _laid_out(self) -> None:
         if self.network.takes_channels_last:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.to(memory_format=torch.channels_last)
 
     def set_form(self, form: ImageForm) -> None:
         self.input_form = self.network.form = form
         mean, std = torch.tensor(form.mean), torch.tensor(form.std)
         self.register_buffer("_scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("_fill", torch.tensor(form.fill).float(), persistent=False)
         self.register_buffer("_shift", -mean / std, persistent=False)
 
     @property
@@ -95,8 +100,10 @@ class ImageModel(Student):
         paths = (self.network.stages or anatomy.find_stages(self.network.trace()[0], self.input_form.size))[-4:]
         return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
 
-    def forward(self, inputs: Tensor, wanted: Collection[str] = ()) -> Outputs:
-        """`inputs`: (B, H, W, channels) bytes."""
+    def forward(self, inputs: Tensor | dict[str, Tensor], wanted: Collection[str] = ()) -> Outputs:
+        """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from."""
+        if isinstance(inputs, dict):
+            inputs = on_device.resampled(inputs, self.input_form, self._fill)
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
         paths = {name: self.stage_paths.get(name, name) for name in names}
         self._watch(paths.values())
@@ -147,7 +154,18 @@ class ImageModel(Student):
             return "The data has no classes."
         modules = [path for path, _ in self.net.named_modules() if path]
         hint = suggest(key.removeprefix(_FEATURES), [*self.stage_paths, *modules])
-        return f"Name one of {', '.join(self.stage_paths)}, or a module's path. {hint}" if key.startswith(_FEATURES) else ""
+        return (
+            f"Name one of {', '.join(self.stage_paths)}, or a module's path. {hint}"
+            if key.startswith(_FEATURES)
+            else ""
+        )
+
+    def prepare_frozen(self, dtype: torch.dtype) -> None:
+        folding.fold_batch_norms(self.network, watched={module for _, module in self._hooks})
+        self._laid_out()
+        if self._scale.is_cpu:
+            folding.unfuse_biased_attention(self.net)
+        folding.cast_weights(self.net, dtype)
 
     def heads(self) -> list[nn.Module]:
         return [self.head or self.classifier]
@@ -170,7 +188,8 @@ class ImageModel(Student):
 
     @torch.no_grad()
     def _fold_head(self) -> None:
-        embed, classify = copy.deepcopy(self.head).double()  # type: ignore[union-attr]
+        head: Any = self.head
+        embed, classify = copy.deepcopy(head).double()
         folded: Any = self.net.get_submodule(self._classifier_path)
         folded.weight.copy_((classify.weight @ embed.weight).view_as(folded.weight))
         folded.bias.copy_(classify(embed.bias))
@@ -181,4 +200,4 @@ class ImageModel(Student):
             load_model(self.head, folder / "head.safetensors")
         device = self._scale.device
         self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
-        self.to(device)  # type: ignore[arg-type]
+        self.to(device)

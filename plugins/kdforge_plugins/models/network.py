@@ -56,7 +56,7 @@ class Network:
         pixels = torch.zeros(2, self.form.channels, *self.form.size).to(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
-                copy.deepcopy(self.module).eval().to(memory_format=torch.channels_last)(pixels)  # type: ignore[call-overload]
+                copy.deepcopy(self.module).eval().to(memory_format=torch.channels_last)(pixels)
         except Exception:
             return False
         return True
@@ -91,7 +91,7 @@ class Network:
     def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
         """Save the weights as the network's own library does. Returns what that library needs in `config.json`."""
         # Channels-last weights can't be written as they lie.
-        save_model(self.module.to(memory_format=torch.contiguous_format), str(folder / "model.safetensors"))  # type: ignore[call-overload]
+        save_model(self.module.to(memory_format=torch.contiguous_format), str(folder / "model.safetensors"))
         return {}
 
     def read(self, folder: Path) -> None:

@@ -34,7 +34,9 @@ def fit_probe(embeddings: Tensor, labels: Tensor, classes: int, advance: Callabl
             break
         best_loss, best_penalty, best_fit, tried = loss, penalty, torch.stack(fits).mean(0), tried + 1
         advance(1)
-    weight, bias = problem.unpack(problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit, 1e-5))
+    weight, bias = problem.unpack(
+        problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit, 1e-5)
+    )
     advance(len(PENALTIES) + 1 - tried)
     weight = weight / spread
     return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(best_penalty)}
