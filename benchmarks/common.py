@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,14 +68,30 @@ def timed(*command: object, cache: Path | None = None) -> Timed:
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - started
-        child.returncode = os.waitstatus_to_exitcode(status)
+        with ThreadPoolExecutor(1) as watcher:
+            peak = watcher.submit(_peak_bytes, child.pid)
+            child.wait()
+            seconds = time.perf_counter() - started
         output.seek(0)
         text = output.read()
     if child.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{text}")
-    return Timed(seconds, usage.ru_maxrss * 1024, text)
+    return Timed(seconds, peak.result(), text)
+
+
+def peak_so_far(pid: int) -> int:
+    """From Linux's own high-water mark, or 0 once the process has ended. `getrusage` would count the parent's too."""
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0
+
+
+def _peak_bytes(pid: int) -> int:
+    peak = 0
+    while now := peak_so_far(pid):
+        peak = now
+        time.sleep(0.1)
+    return peak
 
 
 def print_row(*cells: object) -> None:

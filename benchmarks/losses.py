@@ -124,9 +124,8 @@ def angles() -> None:
     for form in ("huber", "softmax"):
         large = timed(sys.executable, __file__, 2048, form)
         extra = (large.peak_bytes - floor.peak_bytes) / 1e6
-        print(
-            f"Batch 2,048, {form}: {extra:.0f} MB more than batch 4 (target 1,000), in {large.seconds - floor.seconds:.0f} s"
-        )
+        took = large.seconds - floor.seconds
+        print(f"Batch 2,048, {form}: {extra:.0f} MB more than batch 4 (target 1,000), in {took:.0f} s")
 
 
 if __name__ == "__main__":

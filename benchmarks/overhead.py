@@ -1,7 +1,7 @@
 """An epoch on stored outputs, against a bare PyTorch loop that trains the student on tensors already in memory.
 
-The two take turns, epoch by epoch, in one process, so that both get the same allocator and the same noise. kdforge's
-epoch includes decoding, augmenting, four losses, logging and the checkpoint.
+The two take turns in one process, so that both get the same allocator and the same noise. kdforge's epoch repeats a
+view, and includes loading it, four losses, logging and the checkpoint.
 """
 
 import os
@@ -38,18 +38,20 @@ def bare_epoch(size: int):
     return epoch
 
 
-def measure(root: Path, size: int, epochs: int) -> None:
+def measure(root: Path, size: int, turns: int) -> None:
     bare, save, ours, theirs, marks = bare_epoch(size), StageRun._save, [], [], []
+    epochs = 2 * turns
 
     def save_and_take_turns(self: StageRun) -> None:
+        """Every second epoch is timed: the one during which the checkpoint before it is written."""
         save(self)
-        self.folder.checkpoints.wait()  # or the bare loop would pay for the write
-        saved = time.perf_counter()
-        bare()
         marks.append(time.perf_counter())
-        if len(marks) > 1:
-            ours.append(saved - marks[-2])
-            theirs.append(marks[-1] - saved)
+        if len(marks) % 2 == 0:
+            ours.append(marks[-1] - marks[-2])
+            self.folder.checkpoints.wait()  # or the bare loop would pay for this one
+            started = time.perf_counter()
+            bare()
+            theirs.append(time.perf_counter() - started)
 
     recipe = write_recipe(root / "recipe.toml", root / "data", size, epochs, views=1, pretrained=False)
     StageRun._save = save_and_take_turns
@@ -65,5 +67,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KDFORGE_CACHE"] = f"{scratch}/cache"
         write_images(Path(scratch, "data"), IMAGES, val=64)
-        measure(Path(scratch), 64, epochs=8)
-        measure(Path(scratch), 224, epochs=3)
+        measure(Path(scratch), 64, turns=9)
+        measure(Path(scratch), 224, turns=3)

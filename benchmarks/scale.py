@@ -1,6 +1,7 @@
 """What users wait for besides training, on small and large inputs. Name parts to run only those."""
 
 import io
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,10 +9,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import tomli_w
 import torch
-from common import KDFORGE, STUDENT, hardware, print_header, print_row, timed, write_images
+from common import KDFORGE, STUDENT, hardware, peak_so_far, print_header, print_row, timed, write_images
 from PIL import Image
 from torchvision import datasets, transforms
 
@@ -41,13 +41,13 @@ def write_noise(folder: Path, first: int, last: int) -> None:
 
 def first_step(recipe: Path, out: Path) -> str:
     started, log = time.perf_counter(), out / "metrics.jsonl"
-    environment = psutil.Process().environ() | {"KDFORGE_CACHE": str(recipe.parent / "cache")}
+    environment = os.environ | {"KDFORGE_CACHE": str(recipe.parent / "cache")}
     child = subprocess.Popen([*KDFORGE, "run", recipe, "--out", out], stderr=subprocess.DEVNULL, env=environment)
     peak = 0
     while not (log.exists() and log.stat().st_size):
         if child.poll() is not None:
             raise SystemExit("the run failed")
-        peak = max(peak, psutil.Process(child.pid).memory_info().rss)
+        peak = max(peak, peak_so_far(child.pid))
         time.sleep(0.05)
     child.kill()
     child.wait()

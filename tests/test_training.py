@@ -88,7 +88,7 @@ def test_the_seed_decides_the_run_and_the_callers_random_state_is_kept(images):
 
 
 def test_loader_workers_change_nothing(images):
-    augment = {"policy": "randaugment", "mixup": 0.5}
+    augment = {"policy": "randaugment", "mixup": 0.5, "views": 1}  # with no workers, the view is kept
     assert distance(*(kdforge.run(recipe(images, augment=augment, train={"workers": n})).folder for n in (0, 2))) == 0
 
 

@@ -57,11 +57,9 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
             stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + stage.train.epochs
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
-    machine = hardware.describe()
+    machine = f"on this {hardware.device.type} in {hardware.precision}"
     besides = ", besides fine-tuning the teacher" if adaptation.skipped_training else ""
-    console.say(
-        f"Time: about {duration(seconds)} on this {machine['device']} in {machine['precision']}, from an empty store{besides}."
-    )
+    console.say(f"Time: about {duration(seconds)} {machine}, from an empty store{besides}.")
     # A checkpoint holds the weights and two moments, and two checkpoints exist while one replaces the other.
     console.say(f"Disk: {stored / 1e6:,.1f} MB of teacher outputs, and about {7 * weights / 1e6:,.0f} MB for the run.")
     console.say("The recipe is ready to run.")

@@ -54,6 +54,10 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
     folder.cut_log(position.log_bytes)
     if saved:
         job.console.note(f"Continuing from step {position.step}")
+    if not job.hardware.workers:  # each worker would keep a copy, and they load ahead of the step anyway
+        views, epochs = job.recipe.views or 0, sum(stage.train.epochs for stage in job.recipe.stages)
+        job.split.expect_again(job.student.input_form, range(min(views, epochs - views)))
+        job.data.val.expect_again(job.student.input_form, [0])
     evaluation = Evaluation(job, evaluation_batch(job))
     if job.hardware.world > 1 and job.hardware.device.type == "cuda":
         job.student.synchronise_batch_norm()

@@ -51,8 +51,8 @@ def read_sheet(path: Path, separator: str | None, encoding: str, rows: int | Non
         )
     except (ValueError, csv.Error) as error:
         raise UserError(
-            f"can't read {path} as a table ({error}). Its first line, {first_line[:80]!r}, must be the header, and a cell "
-            "that holds the separator needs quotes.",
+            f"can't read {path} as a table ({error}). Its first line, {first_line[:80]!r}, must be the header, "
+            "and a cell that holds the separator needs quotes.",
             "path",
         ) from None
     cells = [[cell.strip() for cell in row] for row in frame.fillna("").to_numpy().tolist()]

@@ -102,8 +102,8 @@ class Table(ImageDataset):
         if columns["image"] is None or lacks_labels:
             role = "image" if columns["image"] is None else "label"
             raise UserError(
-                f"can't tell which column of {sheet.path} holds the {role}s. Its first row has {some(map(repr, sheet.header))}. "
-                "Name the column here; the first row must be the header.",
+                f"can't tell which column of {sheet.path} holds the {role}s. Name it here. The header must be "
+                f"the first row, which has {some(map(repr, sheet.header))}.",
                 f"{role}_column",
             )
         for number, cells in sheet.rows:

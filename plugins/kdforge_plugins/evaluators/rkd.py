@@ -11,7 +11,10 @@ from kdforge_plugins.losses.rkd_distance import rkd_distance
 
 
 class Rkd(OnEmbeddings):
-    """Both RKD losses on the validation set: `rkd.distance`, `rkd.angle`, and `rkd.loss` = 25 · the one + 50 · the other."""
+    """Both RKD losses on the validation set.
+
+    Gives `rkd.distance`, `rkd.angle`, and `rkd.loss`, which is their sum at the default weights of 25 and 50.
+    """
 
     lower_is_better = ("rkd.distance", "rkd.angle", "rkd.loss")
 

@@ -21,8 +21,8 @@ from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import Source
 
-_SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work: threads don't help, and keeping does
-_KEPT_PIXELS = 100_000_000  # 400 MB in each loading process
+_SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
+_KEPT_BYTES = 1_000_000_000
 
 
 @dataclass(eq=False)
@@ -37,8 +37,7 @@ class ImageSplit(Split):
     class_weights: np.ndarray | None = None
     sampling_weights: np.ndarray | None = None
     for_device: bool = field(default_factory=torch.cuda.is_available)
-    _kept: dict[int, Image.Image] = field(default_factory=dict)
-    _kept_pixels: int = 0
+    _kept: dict[tuple[ImageForm, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
     _large: bool = True
 
     def __post_init__(self) -> None:
@@ -72,13 +71,28 @@ class ImageSplit(Split):
         """(B, H, W, channels) bytes for each form, or what `on_device` makes those from."""
         if self.for_device and (left_to_device := self._for_device(rows, view, forms)):
             return left_to_device
+        if len(forms) == 1 and (kept := self._kept.get((forms[0], view))):
+            pixels, made = kept
+            if len(new := rows[~made[rows]]):
+                pixels[new], made[new] = self._made(new, view, forms)[0], True
+            return [torch.from_numpy(pixels[rows])]
+        return [torch.from_numpy(batch) for batch in self._made(rows, view, forms)]
+
+    def expect_again(self, form: ImageForm, views: Sequence[int]) -> None:
+        shape = (len(self), *form.size, form.channels)
+        for view in views:
+            room = _KEPT_BYTES - sum(pixels.nbytes for pixels, _ in self._kept.values())
+            if (form, view) not in self._kept and math.prod(shape) <= room:
+                self._kept[form, view] = np.empty(shape, np.uint8), np.zeros(len(self), bool)
+
+    def _made(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
         batches = self._unmixed_inputs(rows, view, forms)
         if self._mixing:
             mixes, partners = self._mixes(self._mixing, rows, view)
             for batch, others in zip(batches, self._unmixed_inputs(partners, view, forms), strict=True):
                 for pixels, other, mix in zip(batch, others, mixes, strict=True):
                     _blend(pixels, other, mix)
-        return [torch.from_numpy(batch) for batch in batches]
+        return batches
 
     def _for_device(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[dict[str, Tensor]]:
         """Empty unless the images are small and only need moving."""
@@ -118,18 +132,11 @@ class ImageSplit(Split):
         ]
 
     def _decoded(self, row: int, least_side: float) -> Image.Image:
-        image = self._kept.get(row)
-        if image and _serves(image, least_side):
-            return image
         try:
             image = self.sources[row].image(least_side)
         except BadImage as error:
             raise UserError(f"{self.sources[row].name}: {error}.") from error
-        pixels = image.width * image.height
-        if pixels > _SMALL_PIXELS or "reduced" in image.info:
-            self._large = True
-        elif row not in self._kept and self._kept_pixels + pixels <= _KEPT_PIXELS and self.contents:
-            self._kept[row], self._kept_pixels = image, self._kept_pixels + pixels
+        self._large |= image.width * image.height > _SMALL_PIXELS or "reduced" in image.info
         return image
 
     def _seed_of(self, row: int, view: int) -> str:

@@ -11,7 +11,8 @@ class Cwd(MapLoss):
     """Match each channel's distribution over the positions.
 
     T² · Σ KL(teacher ‖ student) / (B·C), between softmaxes over HW of maps (B, C, H, W) divided by T. The student's
-    channels are projected where they differ. Shu et al. 2021, "Channel-wise Knowledge Distillation for Dense Prediction".
+    channels are projected where they differ. Shu et al. 2021,
+    "Channel-wise Knowledge Distillation for Dense Prediction".
     """
 
     def __init__(

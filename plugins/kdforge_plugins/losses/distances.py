@@ -1,5 +1,7 @@
 """Distances between all pairs of a batch, from one Gram matrix."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,17 +16,39 @@ def centred(points: Tensor) -> Tensor:
 
 
 def half_squared_distances(centred_points: Tensor) -> Tensor:
-    """(B, B) of d² / 2, exactly 0 for points that coincide."""
+    """(B, B) of q = d² / 2, exactly 0 for points that coincide. It takes no gradient: see `points_gradient`."""
     gram = centred_points @ centred_points.T
     halves = gram.diagonal() / 2
     sums = halves[:, None] + halves
     gaps = sums - gram
-    return torch.where(gaps <= _COINCIDENT * sums, 0, gaps)
+    return gaps.masked_fill_(gaps <= sums.mul_(_COINCIDENT), 0)
+
+
+def points_gradient(centred_points: Tensor, q_gradient: Tensor) -> Tensor:
+    """The slope of q_ij in point i is f_i - f_j, so one product sums over all pairs."""
+    pulls = q_gradient + q_gradient.T
+    return (pulls.sum(1).diag() - pulls) @ centred_points
 
 
 def relative_distances(points: Tensor) -> Tensor:
     """(B, B) distances over their off-diagonal mean. Where a distance is 0, so is its gradient."""
-    squares = half_squared_distances(centred(points))
-    distances = torch.where(squares == 0, 0, squares.clamp(min=1e-300).sqrt())
-    mean = distances.sum() / max(len(points) * (len(points) - 1), 1)
-    return (distances / torch.where(mean > 0, mean, 1)).to(points.dtype)
+    return _RelativeDistances.apply(points)
+
+
+class _RelativeDistances(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, given: Tensor) -> Tensor:
+        points, context.pairs = centred(given), max(len(given) * (len(given) - 1), 1)
+        distances = half_squared_distances(points).mul_(2).sqrt_()
+        mean = (distances.sum() / context.pairs).clamp_(min=1e-150)
+        context.save_for_backward(points, distances, mean)
+        context.shape = given.shape
+        return (distances / mean).to(given.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> Tensor:
+        points, distances, mean = context.saved_tensors
+        through_mean = (upstream * distances).sum() / (mean * context.pairs)
+        q_gradient = ((upstream.double() - through_mean) / (mean * distances)).masked_fill_(distances == 0, 0)
+        return points_gradient(points, q_gradient).to(upstream.dtype).view(context.shape)

@@ -12,7 +12,8 @@ def pkt(student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
     """Match each sample's distribution over its neighbours.
 
     For embeddings (B, D), K = (cosine + 1) / 2 with each row scaled to sum to 1; the mean over B² of
-    K_t · log(K_t / K_s). Passalis and Tefas 2018, "Learning Deep Representations with Probabilistic Knowledge Transfer".
+    K_t · log(K_t / K_s). Passalis and Tefas 2018,
+    "Learning Deep Representations with Probabilistic Knowledge Transfer".
     """
     ours, theirs = map(_affinities, both(student.embedding, teacher.embedding))
     return (theirs * ((theirs + _TINY) / (ours + _TINY)).log()).mean()

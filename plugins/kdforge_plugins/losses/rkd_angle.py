@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from kdforge import Outputs, Targets, declare
-from kdforge_plugins.losses.distances import centred, half_squared_distances
+from kdforge_plugins.losses.distances import centred, half_squared_distances, points_gradient
 from kdforge_plugins.losses.numerics import MASKED, both, without_autocast
 from kdforge_plugins.losses.rkd_distance import Form
 
@@ -37,11 +37,14 @@ def rkd_angle(
 
 
 class _Cosines:
-    """With q = d² / 2 and r = 1 / d, the law of cosines reads a_ijk = r_ij r_ik (q_ij + q_ik - q_jk)."""
+    """With q = d² / 2 and r = 1 / d, the law of cosines reads a_ijk = r_ij r_ik (q_ij + q_ik - q_jk).
 
-    def __init__(self, q: Tensor, dtype: torch.dtype, anchors: int) -> None:
+    The cosines come divided by a temperature, which costs nothing when it is folded into r.
+    """
+
+    def __init__(self, q: Tensor, dtype: torch.dtype, anchors: int, temperature: float) -> None:
         self.q = q.to(dtype)
-        self.r = (2 * self.q).rsqrt_().nan_to_num_(posinf=0)
+        self.r = (2 * temperature * self.q).rsqrt_().nan_to_num_(posinf=0)
         self._block = self.q.new_empty(anchors, *q.shape)
 
     def at(self, anchors: slice) -> Tensor:
@@ -57,16 +60,16 @@ def _huber(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     return slope.dot(gap) - slope.dot(slope) / 2, slope.view_as(ours)
 
 
-def _softmax(ours: Tensor, theirs: Tensor, first_anchor: int, temperature: float) -> tuple[Tensor, Tensor]:
+def _softmax(ours: Tensor, theirs: Tensor, first_anchor: int) -> tuple[Tensor, Tensor]:
     """The summed loss and its slope in `ours`. Rows with j = i are the same on both sides, and so add nothing."""
     logs = []
-    for logits in (ours / temperature, theirs.div_(temperature)):
+    for logits in (ours, theirs):
         logits.diagonal(0, 1, 2).fill_(MASKED)  # k = j
         logits.diagonal(first_anchor, 0, 2).fill_(MASKED)  # k = i
         logs.append(logits.log_softmax(2))
     gap = logs[1] - logs[0]
     p_ours, p_theirs = logs[0].exp_(), logs[1].exp_()
-    return p_theirs.view(-1).dot(gap.view(-1)), p_ours.sub_(p_theirs).div_(temperature)
+    return p_theirs.view(-1).dot(gap.view(-1)), p_ours.sub_(p_theirs)
 
 
 class _Angles(torch.autograd.Function):
@@ -82,7 +85,7 @@ class _Angles(torch.autograd.Function):
         crowded = student.is_cuda or bool(((squares > 0) & (squares < _FLOAT32_RANGE)).any())
         dtype = torch.float64 if crowded else student.dtype
         step = min(count, max(1, _BLOCK_NUMBERS.get(student.device.type, 2**18) // count**2))
-        ours, theirs = _Cosines(squares[0], dtype, step), _Cosines(squares[1], dtype, step)
+        ours, theirs = (_Cosines(side, dtype, step, temperature or 1) for side in squares)
 
         total, q_slope = points.new_zeros(()), torch.zeros_like(ours.q)
         for first in range(0, count, step):
@@ -91,16 +94,17 @@ class _Angles(torch.autograd.Function):
             if temperature is None:
                 value, slope = _huber(cosines, theirs.at(anchors))
             else:
-                value, slope = _softmax(cosines, theirs.at(anchors), first, temperature)
+                value, slope = _softmax(cosines, theirs.at(anchors), first)
             total += value
             through_r = _over_both_arms(cosines.mul_(slope), symmetric=temperature is None)
             slope.mul_(r[:, :, None]).mul_(r[:, None])
-            q_slope[anchors] += _over_both_arms(slope, symmetric=temperature is None) - r.square() * through_r
+            through_r *= r.square() * (temperature or 1)
+            q_slope[anchors] += _over_both_arms(slope, symmetric=temperature is None) - through_r
             q_slope -= slope.sum(0) if len(slope) > 1 else slope[0]
 
         terms = count**3 if temperature is None else count * (count - 1)
-        pulls = (q_slope + q_slope.T).double().masked_fill_(squares[0] == 0, 0) / (scales[0] * terms)
-        context.save_for_backward(((pulls.sum(1).diag() - pulls) @ points).to(student.dtype).view_as(student))
+        q_gradient = q_slope.double().masked_fill_(squares[0] == 0, 0) / (scales[0] * terms)
+        context.save_for_backward(points_gradient(points, q_gradient).to(student.dtype).view_as(student))
         return (total / terms).to(student.dtype)
 
     @staticmethod

@@ -104,7 +104,7 @@ class Adapting(Teacher):
             unknown = some(name for name in classes if name not in namings[-1])
             return f"Its classifier doesn't know {unknown}. {fix}, or name its outputs in teacher.classes."
         if classes == sorted(classes) and classes != sorted(classes, key=natural_key):
-            return "Libraries sort class names like these in different ways. Name its outputs, in order, in teacher.classes."
+            return "Libraries sort such class names differently. Name its outputs, in order, in teacher.classes."
         return ""
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
