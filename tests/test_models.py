@@ -213,7 +213,7 @@ def test_class_order_is_matched_by_name_and_a_wrong_order_stops_the_run(images, 
     )
     with pytest.raises(UserError, match=r"gets 0\.0% .* guessing gets 33\.3%.*teacher\.classes"):
         kdforge.run(recipe(images, teacher=teacher | {"adapt": "none"}), out="out")
-    assert not Path("out/metrics.jsonl").exists()
+    assert not Path("out").exists()
 
 
 def test_a_head_for_other_classes_is_probed_or_withheld(images):

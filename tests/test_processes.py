@@ -131,6 +131,15 @@ def test_stages_freezing_averaging_and_fine_tuning_in_two_processes(images):
     assert distance(kdforge.run(tables, processes=2).folder, kdforge.run(tables).folder) < 1e-5
 
 
+def test_batch_norm_and_dropout_train_in_two_processes_with_parts(images):
+    tables = recipe(
+        images, student=custom("noisy"), train={"epochs": 12, "batch_size": 30, "micro_batch": 8, "lr": 0.02}
+    )
+    result = kdforge.run(tables, processes=2)
+    right = [row["label"] in Path(row["path"]).name for row in kdforge.load(result.folder).predict(images / "val")]
+    assert result.metrics["student.top1"] == sum(right) / 23 > 0.9
+
+
 def test_a_failing_process_stops_all_with_its_error(images):
     Path("mine.py").write_text(
         "import os, kdforge\n"

@@ -62,6 +62,17 @@ def test_stopping_anywhere_ends_bit_for_bit_the_same(images, precision):
     assert not Path("moved/checkpoints").exists()
 
 
+def test_a_signal_during_an_evaluation_stops_at_once_and_loses_nothing(images):
+    from kdforge.training.evaluation import Evaluation
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Evaluation, "__call__", lambda self: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60))
+        kdforge.run(stateful(images), out="out")
+    assert [row["step"] for row in log("out")] == [3, 4]
+    kdforge.resume("out")
+    assert log("out") == log(kdforge.run(stateful(images)).folder)
+
+
 def test_sigkill_at_random_moments(images):
     name = saved(stateful(images, checkpoint_seconds=0, epochs=8) | {"augment": {"views": 16}})
     kdforge.run(name, out="whole")

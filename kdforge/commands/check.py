@@ -53,7 +53,7 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
         for number, (stage, reads) in enumerate(zip(resolved.stages, job.stage_reads, strict=True)):
             if len(resolved.stages) > 1:
                 console.say(f"Stage {number + 1}")
-            apply_transforms(stage, job.student)
+            apply_transforms(stage, job)
             stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + stage.train.epochs
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())

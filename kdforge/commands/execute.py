@@ -73,7 +73,11 @@ def execute(
         with _resumable(folder.path), in_file(resolved.source), explained():
             folder.describe({"recipe": resolved.to_table(), "contents": contents, "precision": hardware.precision})
             folder.write_recipe(resolved.to_table())
-            result = _distil(job, folder, started)
+            try:
+                result = _distil(job, folder, started)
+            except UserError:
+                folder.give_up_if_untrained()
+                raise
         show_result(job, result, folder.student)
         return folder.path, result
 
@@ -125,6 +129,7 @@ def _contents(job: Job) -> dict[str, str]:
     recipe: Recipe = job.recipe
     contents = job.data.contents() | {"classes": digest(job.data.classes)}
     contents |= {f"the plugin {file}": digest(file.read_bytes()) for file in recipe.plugins}
+    contents["the student's layers"] = digest([(name, t.shape) for name, t in job.student.state_dict().items()])
     return contents | {"the teacher's weights": digest([weights_digest(frozen.model) for frozen in job.frozen])}
 
 

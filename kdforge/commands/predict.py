@@ -28,7 +28,6 @@ class Predictor:
     """A saved student. It runs in float32, on a GPU if there is one."""
 
     def __init__(self, folder: PathLike, console: Console) -> None:
-        keep_freed_memory()
         self._console = console
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with torch.random.fork_rng(devices=[]):
@@ -71,6 +70,7 @@ def load(folder: PathLike) -> Predictor:
 
 def predict(folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None) -> None:
     console = Console()
+    keep_freed_memory()
     if out is not None and Path(out).exists():
         raise UserError(f"{out} already exists. Name a new file.")
     rows = Predictor(folder, console).predict(paths)

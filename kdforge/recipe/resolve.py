@@ -40,8 +40,6 @@ def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] |
     """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
     source = Source(name, {key: tables[key] for key in ("plugins", "data", "student", "evaluator")}, Path.cwd())
     is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
-    if is_new:  # these shaped the run's own splits
-        source.tables["data"] = {key: value for key, value in tables["data"].items() if key in ("use", "skip_damaged")}
     with in_file(name):
         return replace(Resolver(source, paths_must_exist=False).recipe(data if is_new else None), stages=[]), is_new
 

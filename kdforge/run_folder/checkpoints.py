@@ -60,6 +60,9 @@ class Checkpoints:
     def close(self) -> None:
         self._writer.shutdown()
 
+    def exist(self) -> bool:
+        return self._writing is not None or self._folder.exists()
+
     def load(self) -> tuple[dict[str, Any], Tensors]:
         """Both are empty if there is no checkpoint yet."""
         return self._hardware.on_main(self._read)

@@ -68,6 +68,12 @@ class RunFolder:
             with replacing(self.path / "recipe.toml") as draft:
                 draft.write_text(tomli_w.dumps(table), encoding="utf-8")
 
+    def give_up_if_untrained(self) -> None:
+        """After a mistake, leave the folder free for the corrected recipe, unless it holds work."""
+        if self._hardware.is_main and not (self._log.exists() and self.log_bytes()) and not self.checkpoints.exist():
+            for name in ("metrics.jsonl", "recipe.toml", "run.json"):
+                (self.path / name).unlink(missing_ok=True)
+
     def log(self, row: dict[str, Any]) -> None:
         if self._hardware.is_main:
             with self._log.open("a") as file:

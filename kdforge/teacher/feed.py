@@ -186,6 +186,6 @@ class Feed:
                     key: self._hardware.gather(part, counts)
                     for key, part in store.frozen(next(live), store.keys).items()
                 }
-            parts = {key: as_float32(part.to(self._hardware.device, non_blocking=True)) for key, part in parts.items()}
+            parts = {key: as_float32(self._hardware.place(part)) for key, part in parts.items()}
             sources.append(only(dict.fromkeys(keys) | parts, "teacher"))
         return LazyOutputs(lambda key: teacher.output(key, sources)) if teacher else Outputs()

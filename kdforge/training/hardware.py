@@ -50,11 +50,13 @@ class Hardware:
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
         self.is_main = self.rank == 0
-        self.precision = self._native_precision() if precision == "auto" else precision
         cores_each = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.workers = workers if workers is not None else 0 if on_cpu else min(8, max(cores_each - 1, 0))
         # Flags and objects go by the host, so that agreeing on them never waits for a GPU.
         self._host_group = _gloo_group() if self.world > 1 and not on_cpu else None
+        self.precision = self.on_main(self._native_precision) if precision == "auto" else precision
+        if not on_cpu:
+            torch.backends.cudnn.benchmark = True  # every training batch has the same shape
 
     def _native_precision(self) -> str:
         if self.device.type == "cuda":
@@ -81,6 +83,11 @@ class Hardware:
     def own_random_numbers(self) -> AbstractContextManager[Any]:
         """Leave the calling program's random state as it was."""
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """To the device without waiting for it, which takes pinned memory."""
+        goes_to_gpu = tensor.is_cpu and self.device.type == "cuda"
+        return tensor.pin_memory().to(self.device, non_blocking=True) if goes_to_gpu else tensor
 
     def share_of(self, rows: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """This process's rows, and every process's count. One with none gets a filler row, which `gather` drops."""

@@ -188,4 +188,6 @@ def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: P
     job.dry_run()
     if teacher and not any(present(keys) for reads in job.stage_reads for keys in reads.teacher):
         console.warn("no loss reads the teacher, so the student learns from the labels alone.")
+    if job.evaluation_reads.student.get("logits") and not any("logits" in reads.student for reads in job.stage_reads):
+        console.warn("no loss reads the student's logits, so its classifier is not trained.")
     return job

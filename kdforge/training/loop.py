@@ -35,6 +35,7 @@ class Position:
     batch: int = 0
     epoch: int = 0
     step: int = 0
+    awaits_validation: bool = False
     best_score: float | None = None
     best_epoch: int | None = None
     unlogged: list[list[float]] = field(default_factory=list)
@@ -66,7 +67,7 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
         if number > position.stage:
             position, tensors = Position(stage=number, epoch=position.epoch, step=position.step), {}
         job.hardware.seed(job.recipe.seed, "stage", number)
-        apply_transforms(stage, job.student)
+        apply_transforms(stage, job)
         if number == position.stage:
             name = f"{title}, stage {number + 1}" if len(job.recipe.stages) > 1 else title
             with _frozen(job, stage) as held:
@@ -74,9 +75,10 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
     return position
 
 
-def apply_transforms(stage: Stage, student: torch.nn.Module) -> None:
+def apply_transforms(stage: Stage, job: Job) -> None:
     for transform in stage.transforms.values():
-        transform.build(student)
+        transform.build(job.student)
+        job.student.to(job.hardware.device)
 
 
 @contextmanager
@@ -124,28 +126,30 @@ class StageRun:
         self.feed.store(views, job.recipe.caching.cache_gb, self.loader, f"Teacher on {len(views)} views")
         per_epoch = self.order.steps * self.order.size
         done = at.stage_epoch * per_epoch + at.batch * self.order.size
-        with signals_held() as signals, job.console.progress(title, settings.epochs * per_epoch, done=done) as meter:
+        with job.console.progress(title, settings.epochs * per_epoch, done=done) as meter:
+            self._validate()  # if the run was stopped during one
             while at.stage_epoch < settings.epochs and not self._out_of_patience():
-                self._epoch(meter, signals)
+                forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
+                with signals_held() as signals:
+                    self._epoch(forms, meter, signals)
+                    self._checkpoint(signals, due=True)
                 self._validate()
-                self._save()
-            self._stop_if_signalled(signals)
         self.folder.checkpoints.wait()
         self.learned |= self.step.objective.state_dict()
         if weights := self.best or self.average:
             job.student.load_state_dict(weights)
 
-    def _epoch(self, meter: Meter, signals: list[int]) -> None:
+    def _epoch(self, forms: list[Any], meter: Meter, signals: list[int]) -> None:
         job, at, hardware = self.job, self.at, self.hardware
         job.student.train()
         for module in self.held:
             module.training = False  # so that frozen batch norms keep their statistics
         view = view_of(at.epoch, job.recipe.views)
-        forms = [job.student.input_form, *self.feed.begin(view, self.loader)]
         batches = self.order.batches(at.epoch)[at.batch :]
         requests = [Request(hardware.share_of(rows)[0], view, forms) for rows in batches]
         for rows, (inputs, *live) in zip(batches, self.loader.load(requests), strict=True):
-            self._stop_if_signalled(signals)
+            overdue = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
+            self._checkpoint(signals, due=overdue and at.batch > 0)
             counts = hardware.share_of(rows)[1]
             targets = job.split.targets(rows, view).to(hardware.device)
             batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
@@ -160,12 +164,12 @@ class StageRun:
                 meter.detail = f"loss {losses['loss']:.3f}"
             meter.advance(len(rows))
         at.epoch, at.stage_epoch, at.batch = at.epoch + 1, at.stage_epoch + 1, 0
+        at.awaits_validation = True
         # Where batch norm isn't synchronised, the first process's statistics are the student's.
         hardware.copy_from_main([*job.student.buffers(), *self.average.values()])
 
-    def _stop_if_signalled(self, signals: list[int]) -> None:
-        """Also saves when a checkpoint is due. The processes agree on both, since saving takes all of them."""
-        due = self.at.batch > 0 and time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
+    def _checkpoint(self, signals: list[int], due: bool) -> None:
+        """Save if that is due, or save and stop if a signal came. The processes agree on both."""
         received, due = self.hardware.largest(np.array([max(signals, default=0), due]))
         if received or due:
             self._save()
@@ -183,7 +187,9 @@ class StageRun:
 
     def _validate(self) -> None:
         job, at, settings = self.job, self.at, self.settings
-        self._check_weights()
+        if not at.awaits_validation:
+            return
+        at.awaits_validation = False
         stage_over = at.stage_epoch == settings.epochs
         run_over = stage_over and at.stage == len(job.recipe.stages) - 1
         if (run_over and not settings.select) or not (stage_over or at.stage_epoch % settings.eval_every == 0):

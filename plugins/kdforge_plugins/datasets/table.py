@@ -151,6 +151,8 @@ class Table(ImageDataset):
             if fold is not None:
                 folds[fold.removesuffix(".0")].append(row)
         has_split = any(row.split == "val" for row, _ in everything)
+        if self.context.scoring_everything:
+            return
         if self.fold is None and (has_split or not folds or self.validation != "auto"):
             return
         if has_split:
