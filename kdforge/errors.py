@@ -87,6 +87,6 @@ def dotted(*keys: object) -> str:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else all of them if they are few."""
     known = sorted(choices)
-    if close := difflib.get_close_matches(word, known, n=1):
+    if close := [c for c in known if c.lower() == word.lower()] or difflib.get_close_matches(word, known, n=1):
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(known)}." if 0 < len(known) <= 30 else ""

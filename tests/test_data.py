@@ -98,7 +98,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ({"train/a": 3, "train/b": 3, "other/a": 2}, "splits or classes"),
         ({"pets/cat": 3, "pets/dog": 3}, 'only one class, "pets"'),
         ({"val/a": 3, "val/b": 3}, "no training images"),
-        ({"a": 1, "b": 1}, "too few images"),
+        ({"a": 1, "b": 1}, "too few different images"),
         ({"a": 0}, "holds no images"),
     ],
 )
@@ -118,8 +118,11 @@ def test_damaged_images_are_all_named_or_skipped(images, copy):
     assert seen(dataset(copy, skip_damaged=True)) == seen(dataset(images))
 
 
-def test_copies_of_validation_images_are_not_trained_on(images, copy):
+def test_copies_of_validation_images_are_left_out_if_unlabelled_and_otherwise_named(images, copy, capsys):
     assert seen(dataset(copy, unlabelled=str(shutil.copytree(copy / "val", "more")))) == seen(dataset(images))
+    shutil.copy(next(copy.glob("val/red/*")), copy / "train/red/twin.png")
+    assert len(dataset(copy).train) == 61
+    assert "twin.png" in capsys.readouterr().err
 
 
 def test_an_extra_unlabelled_folder_and_a_limit(images, tmp_path):

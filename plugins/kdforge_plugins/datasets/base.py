@@ -148,7 +148,9 @@ class ImageDataset(Dataset):
         pool = self._checked(limited(train, self.limit and math.ceil(self.limit / (1 - self.holdout)), self.seed))
         chosen = held_out(pool, self.holdout, self.seed)
         if not chosen:
-            raise UserError("too few images, or too few groups, to hold any out for validation. Add more.", "path")
+            raise UserError(
+                "too few different images, or too few groups, to hold any out for validation. Add more.", "path"
+            )
         untouched = (
             ' The test split is not used; data.validation = "test" would.'
             if any(r.split == "test" for r in listed)
@@ -181,15 +183,13 @@ class ImageDataset(Dataset):
         return sorted((row for row in rows if row.content), key=lambda row: (row.content, row.label or ""))
 
     def _without_copies_of(self, val: list[Row], train: list[Row]) -> list[Row]:
-        """A validation image that was trained on would flatter the score."""
+        """Unlabelled pools often take in the validation images. Labelled copies are the given split's, and stay."""
         validated = {row.content for row in val}
-        kept = [row for row in train if row.content not in validated]
-        if train and not kept:
-            raise UserError("every training image is also a validation image. Keep the two apart.", "path")
+        kept = [row for row in train if row.content not in validated or row.label is not None] or train
         if len(kept) < len(train):
-            self.console.note(
-                f"Leaving out {len(train) - len(kept):,} training images that are copies of validation images."
-            )
+            self.console.note(f"Leaving out the unlabelled copies of validation images: {len(train) - len(kept):,}.")
+        if copies := [row.source.name for row in kept if row.content in validated]:
+            self.console.warn(f"validation has copies of these training images, which flatters it: {some(copies, 3)}.")
         return kept
 
     def _split(self, rows: list[Row], augment: Augment | None) -> ImageSplit:
