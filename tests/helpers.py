@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import kdforge
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import load_recipe
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import assemble
 

@@ -14,7 +14,7 @@ import kdforge
 import nets
 from helpers import custom, distance, job_of, recipe, supervised, write_folders
 from kdforge import UserError
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import load_recipe
 from kdforge_plugins.models import probe
 
 STAGES = [f"features.stage{number}" for number in (1, 2, 3, 4)]

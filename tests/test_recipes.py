@@ -11,7 +11,7 @@ import kdforge
 from helpers import custom, recipe, saved, supervised, write_folders
 from kdforge import UserError
 from kdforge.cli import main
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Ramp
 
 

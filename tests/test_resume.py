@@ -121,6 +121,20 @@ def test_two_processes_continue_from_the_middle_of_an_epoch(images):
     assert distance("out", kdforge.run(tables).folder) < 1e-5
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_group_spares_the_loader_workers_until_the_run_is_saved(images, number):
+    name = saved(recipe(images, train={"epochs": 500, "workers": 1}))
+    child = subprocess.Popen(
+        [*KDFORGE, "run", name, "--out", "out"], stderr=subprocess.PIPE, text=True, process_group=0
+    )
+    while child.poll() is None and not CHECKPOINT.exists():
+        time.sleep(0.01)
+    os.killpg(child.pid, number)
+    said = child.communicate(timeout=60)[1]
+    assert (child.returncode, said.splitlines()[-1]) == (128 + number, "Stopped. Continue with: kdforge resume out")
+    assert "Traceback" not in said
+
+
 def test_changes_are_refused_by_name_but_moved_data_is_not(images):
     data = Path(shutil.copytree(images, "data"))
     tables = recipe(data)

@@ -15,7 +15,7 @@ from kdforge.console import Console, duration
 from kdforge.errors import in_file, under
 from kdforge.files import cache_folder
 from kdforge.parts.outputs import only
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Ramp, Stage
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.teacher.adaptation import Adaptation

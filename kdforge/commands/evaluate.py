@@ -1,6 +1,7 @@
 """`kdforge eval`: scores a finished run's student."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 from kdforge.commands.execute import explained
@@ -10,7 +11,7 @@ from kdforge.console import Console
 from kdforge.errors import UserError, in_file
 from kdforge.files import cache_folder
 from kdforge.parts.data import DataContext
-from kdforge.recipe.resolve import load_scoring_recipe
+from kdforge.recipe.load import load_scoring_recipe
 from kdforge.run_folder.record import FORMAT, read_json
 from kdforge.run_folder.student import load_student
 from kdforge.training.evaluation import Evaluation
@@ -32,7 +33,8 @@ def evaluate(folder: PathLike, data: PathLike | None = None, as_json: bool = Fal
         dataset = recipe.data.build(DataContext(console, classes, scoring_everything=is_other_data))
         job = Job(recipe, hardware, console, cache_folder(), dataset, dataset.val, student.to(hardware.device))
         job.dry_run()
-        metrics = Evaluation(job, _BATCH)(exact=True)
+        with closing(job):
+            metrics = Evaluation(job, _BATCH)(exact=True)
     if not metrics:
         raise UserError("there is nothing to measure without the teacher: the data has no labels.")
     if as_json:

@@ -19,7 +19,7 @@ from kdforge.commands.summary import say_finished, show_result
 from kdforge.console import Console
 from kdforge.errors import Interrupted, RunError, UserError, in_file, under
 from kdforge.files import cache_folder, digest
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import as_resolved_today, load_recipe
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.run_folder.folder import RunFolder, new_folder
@@ -53,7 +53,7 @@ def execute(
         record = folder.read("run.json") if folder else None
         if folder and record:
             with in_file(resolved.source):
-                refuse_changed_recipe(record["recipe"], resolved.to_table())
+                refuse_changed_recipe(as_resolved_today(record["recipe"]), resolved.to_table())
             if finished := folder.read("result.json"):
                 say_finished(folder.path, quiet)
                 return folder.path, finished
@@ -64,6 +64,7 @@ def execute(
             store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kdforge-"))) / "teacher"
         with in_file(resolved.source), explained():
             job = assemble(resolved, hardware, Console(quiet), store)
+        stack.callback(job.close)
         contents = _contents(job)
         if record:
             refuse_changed_contents(record["contents"], contents)

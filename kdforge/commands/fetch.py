@@ -4,7 +4,7 @@ from kdforge.commands.run import PathLike
 from kdforge.console import Console
 from kdforge.errors import in_file
 from kdforge.files import cache_folder
-from kdforge.recipe.resolve import load_recipe
+from kdforge.recipe.load import load_recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import assemble

@@ -8,7 +8,6 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def launch(arguments: dict[str, Any], processes: int) -> tuple[Path, dict[str, A
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise UserError(f"--processes is {processes}, but there are only {gpus} GPUs, and each process needs its own.")
     overrides = arguments["overrides"]
-    arguments["overrides"] = dict(overrides) if isinstance(overrides, Mapping) else list(overrides)
+    arguments["overrides"] = overrides if isinstance(overrides, str | dict) else list(overrides)
     threads = max(torch.get_num_threads() // processes, 1)
     config = LaunchConfig(
         min_nodes=1,

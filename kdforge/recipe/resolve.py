@@ -9,11 +9,11 @@ from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import Field, NonNegativeFloat
 
-from kdforge.errors import Problems, UserError, dotted, in_file, suggest
+from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
 from kdforge.recipe.schema import Caching, Part, Ramp, Recipe, Stage, Table, Term, Train, Views
-from kdforge.recipe.source import Overrides, RecipeLike, Source, read_source
+from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 
 _TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator")
@@ -28,20 +28,6 @@ class _Head:
 
 def _weighted(*, weight: NonNegativeFloat = 1.0) -> None:
     """The core's key in a loss's table."""
-
-
-def load_recipe(recipe: RecipeLike, data: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Recipe:
-    source = read_source(recipe, overrides)
-    with in_file(source.name):
-        return Resolver(source).recipe(data)
-
-
-def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> tuple[Recipe, bool]:
-    """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
-    source = Source(name, {key: tables[key] for key in ("plugins", "data", "student", "evaluator")}, Path.cwd())
-    is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
-    with in_file(name):
-        return replace(Resolver(source, paths_must_exist=False).recipe(data if is_new else None), stages=[]), is_new
 
 
 def recognise(registry: Registry, path: Path, task: str | None = None) -> str:
@@ -284,17 +270,3 @@ def _pick(table: Table, factory: Any) -> Table:
 
 def _omit(table: Table, factory: Any) -> Table:
     return {name: value for name, value in table.items() if name not in options_of(factory)}
-
-
-def baseline_stage(recipe: Recipe, settings: Table) -> Stage:
-    """A stage that trains on the labels alone, with these `[train]` keys and the run's own memory settings."""
-    task: Any = recipe.task.factory
-    factory = Registry(recipe.plugins).find("loss", task.baseline_loss).load()
-    term = Term(
-        task.baseline_loss,
-        Part(dotted("loss", task.baseline_loss), task.baseline_loss, factory, validate(factory, {})),
-        1.0,
-    )
-    run = recipe.stages[0].train
-    inherited = {"micro_batch": run.micro_batch, "checkpoint_seconds": run.checkpoint_seconds}
-    return Stage(Train(**validate(Train, inherited | settings)), [term])

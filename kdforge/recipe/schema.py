@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from kdforge.errors import under
 from kdforge.recipe.options import plain
@@ -19,7 +19,7 @@ Table = dict[str, Any]
 class Train:
     """How a stage trains."""
 
-    epochs: Annotated[PositiveInt, "passes over the training samples"] = 10
+    epochs: Annotated[int, Field(ge=1, le=100_000), "passes over the training samples"] = 10
     batch_size: Annotated[int, Field(ge=2), "the batch that every loss sees, whatever the hardware"] = 64
     micro_batch: Annotated[PositiveInt | None, "most samples that a process holds activations for"] = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -41,7 +41,7 @@ class Train:
     checkpoint_seconds: Annotated[NonNegativeFloat, "time between checkpoints inside an epoch"] = 600.0
     compile: Annotated[bool, "compile the student with `torch.compile`"] = False
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "`auto`: reduced only where native"] = "auto"
-    workers: Annotated[NonNegativeInt | None, "loader processes; unset: none on a CPU, up to 8 a GPU"] = None
+    workers: Annotated[int | None, Field(ge=0, le=256), "loader processes; unset: none on a CPU, up to 8 a GPU"] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,7 @@ def read_source(recipe: RecipeLike, overrides: Overrides = ()) -> Source:
         with in_file(str(recipe)):
             path = _find(Path(recipe))
             source = Source(str(recipe), _read(path), path.absolute().parent)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     with in_file(source.name):
         for key, value in _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parse, overrides):
             source.set(key, value)

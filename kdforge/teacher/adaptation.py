@@ -16,7 +16,7 @@ from torch import Tensor
 from kdforge.files import cache_folder, digest, replacing
 from kdforge.parts.data import Split
 from kdforge.parts.models import Model, Student
-from kdforge.recipe.resolve import baseline_stage
+from kdforge.recipe.load import baseline_stage
 from kdforge.run_folder.folder import RunFolder
 from kdforge.teacher.feed import close
 from kdforge.teacher.frozen import model_digest

@@ -51,6 +51,10 @@ class Job:
             self._loaders[id(split)] = Loader(split, self.hardware.device, self.hardware.workers)
         return self._loaders[id(split)]
 
+    def close(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
     def order(self, stage: Stage) -> Order:
         """A stage whose every loss needs labels gets full batches of labelled rows."""
         labelled_only = all(traits_of(term.part.factory).needs_labels for term in stage.terms)
@@ -155,7 +159,7 @@ class Job:
 
     def supervising(self, model: Student, split: Split, recipe: Recipe) -> "Job":
         """A job that trains `model` with no teacher, on the same machine."""
-        job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model)
+        job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model, _loaders=self._loaders)
         job.dry_run()
         return job
 

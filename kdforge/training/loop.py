@@ -116,6 +116,7 @@ class StageRun:
         self.tally = Tally([term.name for term in stage.terms], position.unlogged)
         self.average = _copied(job.student.state_dict()) if stage.train.ema else {}
         self.best: dict[str, Tensor] = {}
+        self.signals: list[int] = []
         self.saved_at = time.monotonic()
 
     def run(self, checkpoint: Tensors, title: str) -> None:
@@ -123,23 +124,23 @@ class StageRun:
         if checkpoint:
             self._restore(checkpoint)
         views = job.views_to_store(at.epoch, settings.epochs - at.stage_epoch)
-        self.feed.store(views, job.recipe.caching.cache_gb, self.loader, f"Teacher on {len(views)} views")
+        self.feed.store(views, job.recipe.caching.cache_gb, self.loader, "Teacher on the training set")
         per_epoch = self.order.steps * self.order.size
         done = at.stage_epoch * per_epoch + at.batch * self.order.size
         with job.console.progress(title, settings.epochs * per_epoch, done=done) as meter:
             self._validate()  # if the run was stopped during one
             while at.stage_epoch < settings.epochs and not self._out_of_patience():
                 forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
-                with signals_held() as signals:
-                    self._epoch(forms, meter, signals)
-                    self._checkpoint(signals, due=True)
+                with signals_held(self.signals):
+                    self._epoch(forms, meter)
+                    self._checkpoint(due=True)
                 self._validate()
         self.folder.checkpoints.wait()
         self.learned |= self.step.objective.state_dict()
         if weights := self.best or self.average:
             job.student.load_state_dict(weights)
 
-    def _epoch(self, forms: list[Any], meter: Meter, signals: list[int]) -> None:
+    def _epoch(self, forms: list[Any], meter: Meter) -> None:
         job, at, hardware = self.job, self.at, self.hardware
         job.student.train()
         for module in self.held:
@@ -149,7 +150,7 @@ class StageRun:
         requests = [Request(hardware.share_of(rows)[0], view, forms) for rows in batches]
         for rows, (inputs, *live) in zip(batches, self.loader.load(requests), strict=True):
             overdue = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
-            self._checkpoint(signals, due=overdue and at.batch > 0)
+            self._checkpoint(due=overdue and at.batch > 0)
             counts = hardware.share_of(rows)[1]
             targets = job.split.targets(rows, view).to(hardware.device)
             batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
@@ -168,9 +169,9 @@ class StageRun:
         # Where batch norm isn't synchronised, the first process's statistics are the student's.
         hardware.copy_from_main([*job.student.buffers(), *self.average.values()])
 
-    def _checkpoint(self, signals: list[int], due: bool) -> None:
+    def _checkpoint(self, due: bool) -> None:
         """Save if that is due, or save and stop if a signal came. The processes agree on both."""
-        received, due = self.hardware.largest(np.array([max(signals, default=0), due]))
+        received, due = self.hardware.largest(np.array([max(self.signals, default=0), due]))
         if received or due:
             self._save()
         if received:

@@ -31,8 +31,7 @@ def signals_raised() -> Iterator[None]:
 
 
 @contextmanager
-def signals_held() -> Iterator[list[int]]:
-    """Yield the list that signals are added to. Launchers and schedulers send several, so none is special."""
-    received: list[int] = []
+def signals_held(received: list[int]) -> Iterator[None]:
+    """Add signals to `received` instead. Launchers and schedulers send several, so a second one is not special."""
     with _handling(lambda number, _: received.append(number)):
-        yield received
+        yield

@@ -57,6 +57,11 @@ class Loader:
                 raise batch
             yield send_to_device(batch, self._device, non_blocking=True)
 
+    def close(self) -> None:
+        """Python's own clean-up at exit would wait for ever, since the workers ignore its SIGTERM."""
+        if stop_workers := getattr(self._loader._iterator, "_shutdown_workers", None):
+            stop_workers()
+
     def load_one(self, rows: np.ndarray, forms: Sequence[Any]) -> list[Any]:
         """View 0 of some rows."""
         return next(self.load([Request(rows, 0, forms)]))

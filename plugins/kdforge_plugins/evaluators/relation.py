@@ -19,7 +19,7 @@ class Relation(OnEmbeddings):
     """
 
     def __init__(
-        self, *, neighbours: Annotated[int, Field(ge=2), "most others that a sample is paired with"] = 5000
+        self, *, neighbours: Annotated[int, Field(ge=2), "most others that a sample is paired with"] = 20_000
     ) -> None:
         super().__init__()
         self._neighbours = neighbours
