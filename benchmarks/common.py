@@ -22,7 +22,9 @@ KDFORGE = [sys.executable, "-m", "kdforge"]
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 _CPU = torch.cpu.get_capabilities()
-NATIVE_BF16 = torch.cuda.is_bf16_supported(False) if ON_GPU else bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
+_HELD_TO_AVX2 = os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"  # stands in for a CPU without bf16
+_CPU_BF16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16")) and not _HELD_TO_AVX2
+NATIVE_BF16 = torch.cuda.is_bf16_supported(False) if ON_GPU else _CPU_BF16
 
 
 def hardware() -> str:
@@ -48,7 +50,7 @@ def write_recipe(path: Path, data: Path, size: int, epochs: int, views: int | No
         "augment": {"views": views} if views else {},
         "teacher": {"use": "coatnet", "model": TEACHER, "pretrained": pretrained},
         "student": {"use": "resnet", "model": STUDENT, "pretrained": pretrained, "size": size},
-        "train": {"epochs": epochs, "batch_size": 64},
+        "train": {"epochs": epochs, "batch_size": 64, "precision": "fp32" if _HELD_TO_AVX2 else "auto"},
         "loss": {name: {} for name in ("ce", "hkd", "rkd_distance", "rkd_angle")},
     }
     path.write_text(tomli_w.dumps(tables))

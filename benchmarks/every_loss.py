@@ -15,7 +15,7 @@ JOB = {
     "augment": {"views": 1},
     "teacher": {"use": "coatnet", "model": TEACHER, "size": 160},
     "student": {"use": "resnet", "model": STUDENT, "size": 64},
-    "train": {"epochs": 6, "lr": 2e-3, "eval_every": 6},
+    "train": {"epochs": 5, "lr": 2e-3, "eval_every": 5},
 }
 VARIANTS = [
     ("hkd", {"standardize": True}),

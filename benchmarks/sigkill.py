@@ -47,9 +47,8 @@ def main(root: Path) -> None:
     timed(*command, out, cache=root / "cache")
     print(f"{hardware()}; killed during: {dict(moments)}")
     for name in ("student/model.safetensors", "metrics.jsonl"):
-        print(
-            f"{name}: {'identical' if (out / name).read_bytes() == (root / 'whole' / name).read_bytes() else 'DIFFERENT'}"
-        )
+        same = (out / name).read_bytes() == (root / "whole" / name).read_bytes()
+        print(f"{name}: {'identical' if same else 'DIFFERENT'}")
 
 
 if __name__ == "__main__":

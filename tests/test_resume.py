@@ -122,7 +122,7 @@ def test_two_processes_continue_from_the_middle_of_an_epoch(images):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_whole_group_spares_the_loader_workers_until_the_run_is_saved(images, number):
+def test_a_signal_to_the_whole_group_spares_the_workers_until_the_run_is_saved(images, number):
     name = saved(recipe(images, train={"epochs": 500, "workers": 1}))
     child = subprocess.Popen(
         [*KDFORGE, "run", name, "--out", "out"], stderr=subprocess.PIPE, text=True, process_group=0

@@ -281,6 +281,12 @@ def test_early_stopping_saves_the_best_epoch(images):
     assert result.metrics["rkd.loss"] == pytest.approx(min(scores))
 
 
+def test_check_needs_no_teacher_and_no_loss_that_reads_one(images, capsys):
+    for tables in (supervised(images), recipe(images, loss={"ce": {}})):
+        assert main(["check", saved(tables)]) == 0
+        assert "ready to run" in capsys.readouterr().out
+
+
 def test_check_shows_shapes_and_flags_terms_but_writes_nothing(images, capsys):
     losses = {"ce": {}, "hkd": {"weight": 1e4}, "gram": {"weight": 1e-9}}
     assert main(["check", saved(recipe(images, loss=losses))]) == 0

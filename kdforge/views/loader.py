@@ -27,7 +27,7 @@ class _Batches(data.Dataset):
 
     def __getitem__(self, request: Request) -> list[Any] | UserError:
         try:
-            return self.split.inputs(request.rows, request.view, request.forms)
+            return self.split.inputs(request.rows, request.view, request.forms) if request.forms else []
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
