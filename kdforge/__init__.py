@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kdforge.commands.compare import compare as compare
     from kdforge.commands.predict import load as load
     from kdforge.commands.run import Result as Result
     from kdforge.commands.run import resume as resume
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from kdforge.parts.data import Dataset as Dataset
     from kdforge.parts.data import Split as Split
     from kdforge.parts.evaluator import Evaluator as Evaluator
+    from kdforge.parts.evaluator import EvaluatorContext as EvaluatorContext
     from kdforge.parts.loss import LossContext as LossContext
     from kdforge.parts.loss import declare as declare
     from kdforge.parts.models import Model as Model
@@ -32,6 +34,9 @@ if TYPE_CHECKING:
     from kdforge.parts.models import Teacher as Teacher
     from kdforge.parts.outputs import Outputs as Outputs
     from kdforge.parts.outputs import Targets as Targets
+    from kdforge.parts.panel import Panel as Panel
+    from kdforge.parts.panel import Picture as Picture
+    from kdforge.parts.panel import Reporter as Reporter
     from kdforge.parts.task import Task as Task
     from kdforge.recipe.schema import Part as Part
     from kdforge.registry.hooks import hookimpl as hookimpl
@@ -39,16 +44,18 @@ if TYPE_CHECKING:
     from kdforge.training.objective import build_loss as build_loss
 
 _NAMES_BY_MODULE = {
+    "commands.compare": ["compare"],
     "commands.predict": ["load"],
     "commands.run": ["Result", "resume", "run"],
     "console": ["Console"],
     "errors": ["RunError", "UserError", "suggest", "under"],
     "files": ["cache_folder", "digest", "import_file", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Split"],
-    "parts.evaluator": ["Evaluator"],
+    "parts.evaluator": ["Evaluator", "EvaluatorContext"],
     "parts.loss": ["LossContext", "declare"],
     "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
     "parts.outputs": ["Outputs", "Targets"],
+    "parts.panel": ["Panel", "Picture", "Reporter"],
     "parts.task": ["Task"],
     "recipe.schema": ["Part"],
     "registry.hooks": ["hookimpl"],

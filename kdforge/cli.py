@@ -45,10 +45,17 @@ def build_parser() -> argparse.ArgumentParser:
     processes(run)
     run.add_argument("--resume", action="store_true", help="continue --out if it holds a run")
 
-    resume = command("resume", "run:resume", "continue a run from its last checkpoint")
+    resume = command("resume", "run:resume", "continue a run or a comparison from its last checkpoint")
     folder(resume)
     changes(resume)
     processes(resume)
+
+    compare = command("compare", "compare:compare_command", "find out whether distillation helps, against a baseline")
+    compare.add_argument("recipes", metavar="RECIPE", nargs="+", help="TOML files, or names of shipped recipes")
+    compare.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each recipe (default: 3)")
+    changes(compare)
+    compare.add_argument("--out", metavar="DIR", help="the comparison's folder, which the same command continues")
+    processes(compare)
 
     recipe(command("check", "check:check", "build everything, try one step, and estimate time and disk"))
 

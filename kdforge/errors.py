@@ -29,6 +29,10 @@ class RunError(Exception):
         self.resumable = resumable
 
 
+class Diverged(RunError):
+    """A loss, a gradient or a weight stopped being finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. The message says how to continue."""
 

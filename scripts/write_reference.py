@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from kdforge.commands.list_plugins import details_of, option_cells, options_table
-from kdforge.recipe.schema import Caching, Train, Views
+from kdforge.recipe.schema import Head, Teaching, Train, Views
 from kdforge.registry.hooks import HOOK_OF_KIND
 from kdforge.registry.registry import Registry
 
@@ -29,11 +29,12 @@ def page() -> str:
         "Written by `python scripts/write_reference.py`. `kdforge list-plugins NAME` shows the same.",
         "",
     ]
-    lines += ["## The core's keys", "", "### `[train]`", "", *table(cells_of(options_table(Train)))]
+    lines += ["## The core's keys", "", "### Above the first table", "", *table(cells_of(options_table(Head)))]
+    lines += ["### `[train]`", "", *table(cells_of(options_table(Train)))]
     lines += [
         "### In other tables",
         "",
-        *table(cells_of(options_table(Views, "augment.") + options_table(Caching, "teacher."))),
+        *table(cells_of(options_table(Views, "augment.") + options_table(Teaching, "teacher."))),
     ]
     parts = defaultdict(dict)
     for entry in Registry().entries:

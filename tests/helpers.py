@@ -42,6 +42,7 @@ def custom(factory, size=32, **options):
 def recipe(images, **changes):
     """A tiny distillation. A table in `changes` replaces that table, but adds to `train`; None removes one."""
     tables = {
+        "report": False,
         "data": {"use": "folder", "path": str(images)},
         "augment": {"views": 2},
         "teacher": custom("wide", 48),

@@ -109,7 +109,7 @@ def test_every_batch_is_full_and_every_row_is_seen(count, size, epoch):
 
 def test_schedules():
     def rates(**settings):
-        return [rate_factor(Train(epochs=4, **settings), step, 2) for step in range(8)]
+        return [rate_factor(Train(epochs=4, **settings), step, 2, 8) for step in range(8)]
 
     cosine = [0.5, 1, *((1 + math.cos(math.pi * n / 6)) / 2 for n in range(6))]
     assert rates(warmup_epochs=1) == pytest.approx(cosine)

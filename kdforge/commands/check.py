@@ -12,13 +12,13 @@ from torch import Tensor
 from kdforge.commands.execute import explained
 from kdforge.commands.run import PathLike
 from kdforge.console import Console, duration
-from kdforge.errors import in_file, under
+from kdforge.errors import in_file
 from kdforge.files import cache_folder
 from kdforge.parts.outputs import only
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Ramp, Stage
 from kdforge.recipe.source import Overrides, RecipeLike
-from kdforge.teacher.adaptation import Adaptation
+from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.feed import why_not_stored
 from kdforge.teacher.frozen import rows_of
 from kdforge.training.hardware import Hardware
@@ -37,12 +37,7 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
     hardware, console = Hardware(resolved.stages[0].train.precision, workers=0), Console()
     with in_file(resolved.source), explained(), hardware.own_random_numbers():
         job = assemble(resolved, hardware, console, cache_folder() / "teacher")
-        adaptation = Adaptation(job, trial=True)
-        if job.teacher:
-            with under("teacher"):
-                job.teacher.fit(adaptation)
-        for frozen in job.frozen:
-            frozen.finalise()
+        adaptation = fit_teacher(job, trial=True)
         shapes = {
             key: shape for reads in (*job.stage_reads, job.evaluation_reads) for key, shape in reads.shapes.items()
         }
@@ -55,7 +50,7 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
                 console.say(f"Stage {number + 1}")
             apply_transforms(stage, job)
             stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
-            seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + stage.train.epochs
+            seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
     machine = f"on this {hardware.device.type} in {hardware.precision}"
     besides = ", besides fine-tuning the teacher" if adaptation.skipped_training else ""
@@ -83,16 +78,15 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     # At a rate of 0, and the best of three: the first step also picks kernels and makes the optimiser's state.
     step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(3))
 
-    epochs, val = stage.train.epochs, len(job.data.val)
+    (epochs, steps), val = job.length(stage), len(job.data.val)
+    steps += 0 if first_epoch else min(steps, job.recipe.teaching.audition)
     views = job.views_to_store(first_epoch, epochs)
-    if reason := why_not_stored(feed.stores, views, job.recipe.caching.cache_gb):
+    if reason := why_not_stored(feed.stores, views, job.recipe.teaching.cache_gb):
         job.console.say(f"The teacher will run live: {reason}.")
         views = []
     teacher_samples = (len(views) or epochs) * len(job.split) + (0 if first_epoch else val)
     evaluations = math.ceil(epochs / stage.train.eval_every) * val * (step_seconds / 3 + load_seconds)
-    seconds = epochs * order.steps * (step_seconds + load_seconds) + (
-        teacher_samples * teacher_seconds + evaluations
-    ) / len(rows)
+    seconds = steps * (step_seconds + load_seconds) + (teacher_samples * teacher_seconds + evaluations) / len(rows)
     return seconds, sum(store.view_bytes for store in feed.stores) * len(views)
 
 

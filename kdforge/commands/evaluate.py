@@ -18,8 +18,6 @@ from kdforge.training.evaluation import Evaluation
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job
 
-_BATCH = 32
-
 
 def evaluate(folder: PathLike, data: PathLike | None = None, as_json: bool = False) -> None:
     """On the run's own validation set, or on `data`. The teacher isn't loaded, so its metrics aren't repeated."""
@@ -34,7 +32,7 @@ def evaluate(folder: PathLike, data: PathLike | None = None, as_json: bool = Fal
         job = Job(recipe, hardware, console, cache_folder(), dataset, dataset.val, student.to(hardware.device))
         job.dry_run()
         with closing(job):
-            metrics = Evaluation(job, _BATCH)(exact=True)
+            metrics = Evaluation(job)(final=True)
     if not metrics:
         raise UserError("there is nothing to measure without the teacher: the data has no labels.")
     if as_json:

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,29 +16,39 @@ from safetensors import SafetensorError
 
 from kdforge.commands.run import PathLike
 from kdforge.commands.summary import say_finished, show_result
+from kdforge.comparison.audition import audition
 from kdforge.console import Console
-from kdforge.errors import Interrupted, RunError, UserError, in_file, under
+from kdforge.errors import Interrupted, RunError, UserError, in_file
 from kdforge.files import cache_folder, digest
+from kdforge.measure.scores import Scores
 from kdforge.recipe.load import as_resolved_today, load_recipe
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.report.run_report import write_run_report
 from kdforge.run_folder.folder import RunFolder, new_folder
 from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_changed_recipe
 from kdforge.run_folder.student import origin_of
-from kdforge.teacher.adaptation import Adaptation
+from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.frozen import weights_digest
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job, assemble
-from kdforge.training.loop import evaluation_batch, train
+from kdforge.training.loop import train
 from kdforge.training.signals import signals_raised
 
 _PACKAGES = ("kdforge", "torch", "accelerate", "numpy")
 
 
 def execute(
-    recipe: RecipeLike, data: PathLike | None, overrides: Overrides, out: PathLike | None, resume: bool, quiet: bool
+    recipe: RecipeLike,
+    out: PathLike | None,
+    resume: bool,
+    quiet: bool,
+    data: PathLike | None = None,
+    overrides: Overrides = (),
+    summary: bool = True,
 ) -> tuple[Path, dict[str, Any]]:
+    """Without `summary`, the run is a part of something else, which says how it ended and how to continue."""
     started = time.monotonic()
     resolved = load_recipe(recipe, data, overrides)
     settings = resolved.stages[0].train
@@ -55,23 +65,21 @@ def execute(
             with in_file(resolved.source):
                 refuse_changed_recipe(as_resolved_today(record["recipe"]), resolved.to_table())
             if finished := folder.read("result.json"):
-                say_finished(folder.path, quiet)
+                say_finished(folder.path, quiet or not summary)
                 return folder.path, finished
             hardware.precision = record["precision"]
 
-        store = cache_folder() / "teacher"
-        if resolved.caching.cache is False:
-            store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kdforge-"))) / "teacher"
+        store = stack.enter_context(store_root(resolved))
         with in_file(resolved.source), explained():
             job = assemble(resolved, hardware, Console(quiet), store)
         stack.callback(job.close)
-        contents = _contents(job)
+        contents = contents_of(job)
         if record:
             refuse_changed_contents(record["contents"], contents)
         if folder is None:
             path = hardware.on_main(lambda: new_folder(Path(resolved.source).stem))
             folder = stack.enter_context(RunFolder.claim(path, hardware, resume=False))
-        with _resumable(folder.path), in_file(resolved.source), explained():
+        with resumable(folder.path) if summary else nullcontext(), in_file(resolved.source), explained():
             folder.describe({"recipe": resolved.to_table(), "contents": contents, "precision": hardware.precision})
             folder.write_recipe(resolved.to_table())
             try:
@@ -79,30 +87,37 @@ def execute(
             except UserError:
                 folder.give_up_if_untrained()
                 raise
-        show_result(job, result, folder.student)
+        if summary:
+            show_result(job, result, folder.student)
         return folder.path, result
 
 
 def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     ready = time.monotonic()
-    if job.teacher:
-        with under("teacher"):
-            job.teacher.fit(Adaptation(job))
-    for frozen in job.frozen:
-        frozen.finalise()
+    fit_teacher(job)
+    auditioned = folder.read("audition.json") or audition(job)
+    if auditioned:
+        auditioned.pop("format", None)
+        folder.write("audition.json", auditioned)
     adapted = time.monotonic()
     position = train(job, folder)
     trained = time.monotonic()
-    metrics = Evaluation(job, evaluation_batch(job))(exact=True)
+    scores, reporters = Scores(job.task), job.reporters()
+    metrics = Evaluation(job)(final=True, observers=[scores, *reporters])
     folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
     folder.save_student(job.student, origin_of(job.student, job.recipe, job.data.classes))
     settings = job.recipe.stages[-1].train
+    models: dict[str, Any] = {"teacher": job.teacher, "student": job.student}
     result = {
         "format": FORMAT,
         "task": job.recipe.task.use,
         "classes": job.data.classes,
         "samples": {"train": len(job.split), "labelled": int(job.split.labelled.sum()), "val": len(job.data.val)},
         "metrics": metrics,
+        "models": {role: model.describe()["model"] for role, model in models.items() if model is not None},
+        "scores": job.hardware.on_main(lambda: {role: scores.mean(role) for role in models}),
+        "costs": job.hardware.on_main(job.costs),
+        "audition": auditioned,
         "saved": {
             "choice": "best" if position.best_epoch else "last",
             "epoch": position.best_epoch or position.epoch,
@@ -118,14 +133,28 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
             "adapt": round(adapted - ready, 2),
             "train": round(trained - adapted, 2),
             "total": round(time.monotonic() - started, 2),
-        },
+        }
+        | {name: round(seconds, 2) for name, seconds in position.seconds.items()},
     }
+    if job.recipe.report and job.hardware.is_main:
+        panels = [panel for reporter in reporters for panel in reporter.panels()]
+        write_run_report(folder.path, job.recipe, job.task, result, panels)
     folder.write("result.json", result)
     folder.checkpoints.remove()
     return result
 
 
-def _contents(job: Job) -> dict[str, str]:
+@contextmanager
+def store_root(recipe: Recipe) -> Iterator[Path]:
+    """With `cache = false`, what the probe and the evaluations store lasts only as long as the run."""
+    if recipe.teaching.cache is False:
+        with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
+            yield Path(scratch, "teacher")
+    else:
+        yield cache_folder() / "teacher"
+
+
+def contents_of(job: Job) -> dict[str, str]:
     """Hashes of what the recipe only points at."""
     recipe: Recipe = job.recipe
     contents = job.data.contents() | {"classes": digest(job.data.classes)}
@@ -135,7 +164,7 @@ def _contents(job: Job) -> dict[str, str]:
 
 
 @contextmanager
-def _resumable(path: Path) -> Iterator[None]:
+def resumable(path: Path) -> Iterator[None]:
     command = f"Continue with: kdforge resume {shlex.quote(str(path))}"
     try:
         yield

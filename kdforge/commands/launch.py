@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from kdforge.errors import Interrupted, RunError, UserError
+from kdforge.errors import Diverged, Interrupted, RunError, UserError
 from kdforge.training.signals import signals_raised
 
 
@@ -26,7 +26,7 @@ def launch(arguments: dict[str, Any], processes: int) -> tuple[Path, dict[str, A
         raise UserError("a launcher has already started this run's processes. Leave out --processes.")
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise UserError(f"--processes is {processes}, but there are only {gpus} GPUs, and each process needs its own.")
-    overrides = arguments["overrides"]
+    overrides = arguments.get("overrides", ())
     arguments["overrides"] = overrides if isinstance(overrides, str | dict) else list(overrides)
     threads = max(torch.get_num_threads() // processes, 1)
     config = LaunchConfig(
@@ -67,6 +67,8 @@ def _settle(outcomes: list[dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
                 raise UserError(message)
             case {"stopped": message, "exit_code": code}:
                 raise Interrupted(message, code)
+            case {"diverged": message}:
+                raise Diverged(message)
             case {"failed": message}:
                 raise RunError(message)
     finished = next((outcome for outcome in outcomes if outcome["rank"] == 0), None)
@@ -90,7 +92,7 @@ def _work(mailbox: Path, threads: int) -> int:
     except KeyboardInterrupt as stop:
         outcome = {"stopped": str(stop), "exit_code": getattr(stop, "exit_code", 130)}
     except RunError as error:
-        outcome = {"failed": str(error)}
+        outcome = {"diverged" if isinstance(error, Diverged) else "failed": str(error)}
     except Exception:
         outcome = {"failed": f"process {rank} failed:\n{traceback.format_exc()}"}
     draft = mailbox / f"{rank}.draft"

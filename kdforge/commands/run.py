@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run: its folder, and what its `result.json` holds."""
+    """A finished run or comparison: its folder, and what its `result.json` holds."""
 
     folder: Path
     record: dict[str, Any]
@@ -41,16 +41,17 @@ def run(
     """
     if resume and out is None:
         raise UserError("--resume needs --out, the folder to continue.")
+    check_processes(processes)
+    return start(processes, recipe=recipe, data=data, overrides=set, out=out, resume=resume, quiet=quiet)
+
+
+def check_processes(processes: int) -> None:
     if processes < 1:
         raise UserError(f"--processes should be 1 or more, not {processes}.")
-    arguments: dict[str, Any] = {
-        "recipe": recipe,
-        "data": data,
-        "overrides": set,
-        "out": out,
-        "resume": resume,
-        "quiet": quiet,
-    }
+
+
+def start(processes: int, **arguments: Any) -> Result:
+    """`execute`, here or in several processes."""
     if processes > 1:
         from kdforge.commands.launch import launch
 
@@ -63,8 +64,12 @@ def run(
 def resume(
     folder: PathLike, *, data: PathLike | None = None, set: Overrides = (), processes: int = 1, quiet: bool = False
 ) -> Result:
-    """Continue a run from its last checkpoint, as `kdforge resume` does. `data` says where the data has moved."""
+    """Continue a run or a comparison, as `kdforge resume` does. `data` says where the data has moved."""
     path = Path(folder)
+    if comparison := read_json(path / "comparison.json"):
+        from kdforge.commands.compare import resume_comparison
+
+        return resume_comparison(path, comparison, data, set, processes, quiet)
     if finished := read_json(path / "result.json"):
         from kdforge.commands.summary import say_finished
 

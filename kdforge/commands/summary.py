@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kdforge.console import Console, duration
+from kdforge.console import Console, duration, metric_text
 
 if TYPE_CHECKING:
     from kdforge.training.job import Job
@@ -13,7 +13,7 @@ def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: 
     """`columns` describes the teacher, if there is one, and the student. A metric of neither goes under the student."""
     for name, value in metrics.items():
         role, _, rest = name.partition(".")
-        columns.get(role, columns["student"])[rest if role in columns else name] = f"{value:.4f}"
+        columns.get(role, columns["student"])[rest if role in columns else name] = metric_text(value)
     rows = dict.fromkeys(row for column in reversed(columns.values()) for row in column)
     console.table(["", *columns], ([row, *(column.get(row, "") for column in columns.values())] for row in rows))
 
@@ -25,6 +25,8 @@ def show_result(job: "Job", result: dict[str, Any], student: Path) -> None:
     job.console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
     which = f"the best by {saved['by']} on those samples, epoch" if saved["choice"] == "best" else "the last epoch,"
     job.console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
+    if job.recipe.report:
+        job.console.say(f"The report is {student.with_name('report.html')}")
 
 
 def say_finished(folder: Path, quiet: bool) -> None:

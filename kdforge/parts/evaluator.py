@@ -1,22 +1,38 @@
 """What an evaluator gives the core."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from kdforge.parts.outputs import Outputs, Targets
 
 
-class Evaluator(ABC):
-    """Built afresh from its options for each evaluation. It sees every sample once, whatever the processes.
+@dataclass(frozen=True)
+class EvaluatorContext:
+    """`costs()` measures "student" and "teacher": `parameters`, and one sample's `multiply_adds` and `latency_ms`."""
+
+    costs: Callable[[], dict[str, dict[str, float]]]
+
+
+class Observer(ABC):
+    """Sees every validation sample once and in order, whatever the processes.
 
     Without a teacher, every part of `teacher` is None.
     """
 
+    @abstractmethod
+    def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None: ...
+
+
+class Evaluator(Observer):
+    """Built afresh for each evaluation, from its options and, if it takes one, an `EvaluatorContext`."""
+
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     """The metrics that `train.select` minimises; it maximises the others."""
 
-    @abstractmethod
-    def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None: ...
+    final_only: ClassVar[bool] = False
+    """Measure only the saved student, and not every epoch."""
 
     @abstractmethod
     def compute(self) -> dict[str, float]:

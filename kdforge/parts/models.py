@@ -44,7 +44,11 @@ class Model(nn.Module):
 
     def describe(self) -> dict[str, str]:
         """Rows for the closing table."""
-        return {"model": self.name, "parameters": f"{sum(p.numel() for p in self.parameters()) / 1e6:.2f} M"}
+        return {"model": self.name, "parameters": f"{self.parameter_count() / 1e6:.2f} M"}
+
+    def parameter_count(self) -> int:
+        """As it would be deployed."""
+        return sum(parameter.numel() for parameter in self.parameters())
 
     def why_missing(self, key: str) -> str:
         """A sentence on why this output is absent, and what to do about it."""

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from kdforge.console import Console
 from kdforge.errors import UserError
 from kdforge.parts.data import Dataset, Split
-from kdforge.parts.outputs import Outputs
+from kdforge.parts.outputs import Outputs, Targets
+from kdforge.parts.panel import Reporter
 
 
 class Task:
@@ -20,6 +23,33 @@ class Task:
 
     predicts_from: ClassVar[tuple[str, ...]] = ()
     """The student's outputs that `predictions` reads."""
+
+    score: ClassVar[str] = "score"
+    """The name of the mean of `scores`. Higher is better. One of `evaluators` gives it as "student.NAME"."""
+
+    score_scale: ClassVar[float] = 1.0
+    score_unit: ClassVar[str] = ""
+    """A score is shown multiplied by the scale, and a difference of scores with the unit."""
+
+    def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
+        """How well a model did on each sample: NaN where that can't be told, and None if the model can't be scored."""
+        return None
+
+    def baseline_options(self) -> dict[str, Any]:
+        """The options that `baseline_loss` gets in a fair baseline."""
+        return {}
+
+    def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
+        """The `[augment]` tables that a baseline chooses from, given the recipe's. The likeliest best comes first."""
+        return [augment]
+
+    def weak_teacher_advice(self, teacher: dict[str, Any]) -> str:
+        """What to try when the teacher of this table is no better than the student alone."""
+        return "try a stronger teacher"
+
+    def reporters(self, data: Dataset) -> list[Reporter]:
+        """The sources of the report's own panels for this kind of job."""
+        return []
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         """The recipe that `init` writes. `data_table` is the text that goes under `[data]`."""

@@ -27,20 +27,22 @@ def as_resolved_today(tables: Table) -> Table:
 def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> tuple[Recipe, bool]:
     """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
     source = Source(name, {key: tables[key] for key in ("plugins", "data", "student", "evaluator")}, Path.cwd())
+    source.set("report", False)
     is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
     with in_file(name):
         return replace(Resolver(source, paths_must_exist=False).recipe(data if is_new else None), stages=[]), is_new
 
 
+def supervised_term(recipe: Recipe, options: Table) -> Term:
+    """The task's loss on the labels alone."""
+    task: Any = recipe.task.factory
+    name = task.baseline_loss
+    factory = Registry(recipe.plugins).find("loss", name).load()
+    return Term(name, Part(dotted("loss", name), name, factory, validate(factory, options)), 1.0)
+
+
 def baseline_stage(recipe: Recipe, settings: Table) -> Stage:
     """A stage that trains on the labels alone, with these `[train]` keys and the run's own memory settings."""
-    task: Any = recipe.task.factory
-    factory = Registry(recipe.plugins).find("loss", task.baseline_loss).load()
-    term = Term(
-        task.baseline_loss,
-        Part(dotted("loss", task.baseline_loss), task.baseline_loss, factory, validate(factory, {})),
-        1.0,
-    )
     run = recipe.stages[0].train
     inherited = {"micro_batch": run.micro_batch, "checkpoint_seconds": run.checkpoint_seconds}
-    return Stage(Train(**validate(Train, inherited | settings)), [term])
+    return Stage(Train(**validate(Train, inherited | settings)), [supervised_term(recipe, {})])

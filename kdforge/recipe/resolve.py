@@ -7,23 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 
 from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
-from kdforge.recipe.schema import Caching, Part, Ramp, Recipe, Stage, Table, Term, Train, Views
+from kdforge.recipe.schema import Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, Views
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 
 _TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator")
 _SAME_IN_EVERY_STAGE = ("precision", "workers")
-
-
-@dataclass(kw_only=True)
-class _Head:
-    seed: Annotated[int, Field(ge=0)] = 0
-    plugins: tuple[Path, ...] = ()
 
 
 def _weighted(*, weight: NonNegativeFloat = 1.0) -> None:
@@ -61,8 +55,8 @@ class Resolver:
         task = data and self.part("task", "data", {"use": data.factory.task})
         views = self._values(Views, "augment", _pick(self._table(tables, "augment"), Views))
         teacher_table = self._table(tables, "teacher")
-        caching = self._values(Caching, "teacher", _pick(teacher_table, Caching))
-        teacher = self.part("teacher", "teacher", teacher_table, taken=Caching) if "teacher" in tables else None
+        teaching = self._values(Teaching, "teacher", _pick(teacher_table, Teaching))
+        teacher = self.part("teacher", "teacher", teacher_table, taken=Teaching) if "teacher" in tables else None
         student = self.part("student", "student", self._table(tables, "student"))
         stages = self._stages(task.factory.baseline_loss if task else None)
         default_evaluators = task.factory.evaluators if task else ()
@@ -70,13 +64,12 @@ class Resolver:
         self.problems.raise_any()
         return Recipe(
             source=self.source.name,
-            seed=head["seed"],
-            plugins=list(head["plugins"]),
+            **head,
             task=task,
             data=data,
             views=views["views"],
             teacher=teacher,
-            caching=Caching(**caching),
+            teaching=Teaching(**teaching),
             student=student,
             stages=stages,
             evaluators=evaluators,
@@ -84,13 +77,13 @@ class Resolver:
 
     def head(self) -> Any:
         """Read the keys above the first table, and load the plugin files among them."""
-        known = (*_TABLES, "stage", *options_of(_Head))
+        known = (*_TABLES, "stage", *options_of(Head))
         for key in self.source.tables:
             if key not in known:
                 self.problems.add(key, f"no such key. {suggest(key, known)}")
         head = {}
-        for key, default in vars(_Head()).items():  # one by one: a bad seed must not hide the plugins
-            values = self._values(_Head, "", {key: self.source.tables.get(key, default)})
+        for key, default in vars(Head()).items():  # one by one: a bad seed must not hide the plugins
+            values = self._values(Head, "", {key: self.source.tables.get(key, default)})
             head[key] = values[key] if values else default
         self.registry = Registry(file for file in head["plugins"] if file.exists())
         for file in head["plugins"]:

@@ -6,20 +6,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kdforge.errors import under
-from kdforge.recipe.options import plain
+from kdforge.recipe.options import options_of, plain
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Table = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Head:
+    """The keys above a recipe's first table."""
+
+    seed: Annotated[NonNegativeInt, "of the order of batches and the first weights"] = 0
+    plugins: Annotated[tuple[Path, ...], "Python files with hooks"] = ()
+    report: Annotated[bool, "write `report.html`"] = True
+    trackers: Annotated[tuple[str, ...], 'Accelerate\'s trackers to log to, such as "tensorboard" or "wandb"'] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Train:
     """How a stage trains."""
 
-    epochs: Annotated[int, Field(ge=1, le=100_000), "passes over the training samples"] = 10
+    epochs: Annotated[int, Field(ge=1, le=1_000_000), "passes over the training samples"] = 10
+    max_steps: Annotated[PositiveInt | None, "end after this many steps, with the schedule fitted to them"] = None
     batch_size: Annotated[int, Field(ge=2), "the batch that every loss sees, whatever the hardware"] = 64
     micro_batch: Annotated[PositiveInt | None, "most samples that a process holds activations for"] = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -52,11 +63,12 @@ class Views:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Caching:
+class Teaching:
     """The core's keys in `[teacher]`."""
 
     cache: Annotated[bool | None, "store the outputs; unset: only when `augment.views` is set"] = None
     cache_gb: Annotated[PositiveFloat, "most that one run stores; past it the teacher runs live"] = 20.0
+    audition: Annotated[NonNegativeInt, "first train the student alone for this many steps, to see who is ahead"] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,12 +140,14 @@ class Stage:
 class Recipe:
     source: str
     seed: int
-    plugins: list[Path]
+    plugins: tuple[Path, ...]
+    report: bool
+    trackers: tuple[str, ...]
     task: Part
     data: Part
     views: int | None
     teacher: Part | None
-    caching: Caching
+    teaching: Teaching
     student: Part
     stages: list[Stage]
     evaluators: dict[str, Part]
@@ -141,10 +155,10 @@ class Recipe:
     def to_table(self) -> Table:
         """The recipe with every default and absolute paths, which resolves to itself."""
         data = self.data.to_table()
-        table = plain({"seed": self.seed, "plugins": self.plugins})
+        table = plain({key: getattr(self, key) for key in options_of(Head)})
         table |= {"data": data, "augment": plain({"views": self.views}) | data.pop("augment", {})}
         if self.teacher:
-            table["teacher"] = self.teacher.to_table() | plain(self.caching)
+            table["teacher"] = self.teacher.to_table() | plain(self.teaching)
         table["student"] = self.student.to_table()
         stages = [stage.to_table() for stage in self.stages]
         table |= stages[0] if len(stages) == 1 and not self.stages[0].transforms else {"stage": stages}

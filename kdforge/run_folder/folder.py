@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -17,8 +17,9 @@ from kdforge.errors import UserError
 from kdforge.files import publish, replacing
 from kdforge.parts.models import Student
 from kdforge.run_folder.checkpoints import Checkpoints
-from kdforge.run_folder.record import read_json, write_json
+from kdforge.run_folder.record import read_json, read_log, write_json
 from kdforge.run_folder.student import ORIGIN_FILE
+from kdforge.run_folder.trackers import Trackers
 from kdforge.training.hardware import Hardware
 
 _LOCK = ".lock"
@@ -41,15 +42,19 @@ class RunFolder:
         self.student = path / "student"
         self._log = path / "metrics.jsonl"
         self.checkpoints = Checkpoints(path / "checkpoints", self._log, hardware)
+        self._trackers = Trackers((), path)
 
     @classmethod
     @contextmanager
-    def claim(cls, path: Path, hardware: Hardware, resume: bool, wait: bool = False) -> Iterator["RunFolder"]:
-        """Hold the folder. If the job fails before it has written anything, no folder is left."""
+    def claim(
+        cls, path: Path, hardware: Hardware, resume: bool, wait: bool = False, kind: str = "run"
+    ) -> Iterator["RunFolder"]:
+        """Hold the folder, which `KIND.json` marks. If the job fails before it writes anything, no folder is left."""
         with ExitStack() as stack:
-            hardware.on_main(lambda: stack.enter_context(_locked(path, resume, wait)))
+            hardware.on_main(lambda: stack.enter_context(_locked(path, resume, wait, kind)))
             folder = cls(path, hardware)
             stack.callback(folder.checkpoints.close)
+            stack.callback(lambda: folder._trackers.close())
             yield folder
 
     def read(self, name: str) -> dict[str, Any] | None:
@@ -71,13 +76,20 @@ class RunFolder:
     def give_up_if_untrained(self) -> None:
         """After a mistake, leave the folder free for the corrected recipe, unless it holds work."""
         if self._hardware.is_main and not (self._log.exists() and self.log_bytes()) and not self.checkpoints.exist():
-            for name in ("metrics.jsonl", "recipe.toml", "run.json"):
+            for name in ("audition.json", "metrics.jsonl", "recipe.toml", "run.json"):
                 (self.path / name).unlink(missing_ok=True)
 
     def log(self, row: dict[str, Any]) -> None:
         if self._hardware.is_main:
             with self._log.open("a") as file:
                 file.write(json.dumps(row) + "\n")
+            self._trackers.log(row)
+
+    def track(self, names: Sequence[str]) -> None:
+        if names and self._hardware.is_main:
+            self._trackers = Trackers(names, self.path)
+            for row in read_log(self.path):
+                self._trackers.log(row)
 
     def log_bytes(self) -> int:
         return self._log.stat().st_size if self._hardware.is_main else 0
@@ -105,13 +117,13 @@ class RunFolder:
 
 
 @contextmanager
-def _locked(path: Path, resume: bool, wait: bool) -> Iterator[None]:
+def _locked(path: Path, resume: bool, wait: bool, kind: str) -> Iterator[None]:
     def is_empty() -> bool:
         return all(file.name == _LOCK or file.match(".*.draft") for file in path.iterdir())
 
     def refuse_others_files() -> None:
-        if not (path / "run.json").exists() and not is_empty():
-            raise UserError(f"{path} already holds files that are no run's. Give --out a new or empty folder.")
+        if not (path / f"{kind}.json").exists() and not is_empty():
+            raise UserError(f"{path} already holds files that are no {kind}'s. Give --out a new or empty folder.")
 
     was_there = path.exists()
     try:

@@ -47,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
     problems = Problems()
     for key, old, new in _differences(before, now):
-        if not key.endswith(_FREE_TO_CHANGE):
+        if not (key.endswith(_FREE_TO_CHANGE) or key in ("report", "trackers")):
             problems.add(key, f"the run began with {old}, and now has {new}. Undo that, or start a new run.")
     problems.raise_any()
 
@@ -69,3 +69,7 @@ def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, st
 
 def _shown(value: Any) -> str:
     return "none" if value is None else json.dumps(value)
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from kdforge.errors import under
 from kdforge.files import cache_folder, digest, replacing
 from kdforge.parts.data import Split
 from kdforge.parts.models import Model, Student
@@ -88,7 +89,7 @@ class Adaptation:
         known = [bytes_of(part) for part in vars(labels).values() if part is not None]
         odds = None if split.sampling_weights is None else split.sampling_weights.tobytes()
         key = digest(model_digest(model), split.fingerprint, *known, odds, stage.to_table(), hardware.precision)
-        recipe = replace(job.recipe, seed=0, views=None, teacher=None, stages=[stage], evaluators={})
+        recipe = replace(job.recipe, seed=0, stages=[stage])
         with RunFolder.claim(cache_folder() / "finetuned" / key, hardware, resume=True, wait=True) as folder:
             folder.describe({"model": model.name, "samples": len(split)})
             if hardware.on_main(folder.student.exists):
@@ -102,6 +103,20 @@ class Adaptation:
                 model.load(folder.student)
         hardware.copy_from_main(list(model.state_dict().values()))
         model.eval().requires_grad_(False)
+
+
+def fit_teacher(job: Job, trial: bool = False) -> Adaptation:
+    """Fit the teacher to the data, and make its weights final."""
+    adaptation = Adaptation(job, trial)
+    if job.teacher:
+        # Measured first, while its models still run in float32 as the student's does.
+        costs = job.hardware.on_main(lambda: [job.cost(frozen.model) for frozen in job.frozen])
+        job.teacher_cost = {name: sum(cost[name] for cost in costs) for name in costs[0]}
+        with under("teacher"):
+            job.teacher.fit(adaptation)
+    for frozen in job.frozen:
+        frozen.finalise()
+    return adaptation
 
 
 def _identity(value: Any) -> object:

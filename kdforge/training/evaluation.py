@@ -1,11 +1,14 @@
 """Runs the evaluators over the validation set."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from kdforge.parts.evaluator import EvaluatorContext, Observer
 from kdforge.parts.outputs import only
+from kdforge.recipe.schema import Train
 from kdforge.training.job import Job
 from kdforge.training.step import Reading
 from kdforge.views.loader import Request
@@ -15,17 +18,20 @@ from kdforge.views.order import in_chunks
 class Evaluation:
     """The processes share the forward passes, and the first one's evaluators see each sample once."""
 
-    def __init__(self, job: Job, batch_size: int) -> None:
-        self._job, self._batch_size = job, batch_size
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        settings = job.recipe.stages[-1].train if job.recipe.stages else Train(batch_size=32)
+        self._batch_size = min(settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world)
         self._feed = job.feed(job.data.val, job.evaluation_reads)
-        self._feed.store([0], job.recipe.caching.cache_gb, job.loader(job.data.val), "Teacher on the validation set")
+        self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(job.data.val), "Teacher on the validation set")
 
-    def __call__(self, exact: bool = False) -> dict[str, float]:
-        """`exact` runs the student in float32, as it will run once saved."""
+    def __call__(self, final: bool = False, observers: Sequence[Observer] = ()) -> dict[str, float]:
+        """A `final` evaluation has every evaluator, and runs the student in float32, as it will run once saved."""
         job, hardware, split = self._job, self._job.hardware, self._job.data.val
-        if not job.recipe.evaluators:
+        evaluators = [part.build(EvaluatorContext(job.costs)) for part in job.recipe.evaluators.values()]
+        evaluators = [evaluator for evaluator in evaluators if final or not evaluator.final_only]
+        if not (evaluators or observers):
             return {}
-        evaluators = [part.build() for part in job.recipe.evaluators.values()]
         keys, loader = job.evaluation_reads.student, job.loader(split)
         student = Reading(job.student, keys).eval()
         forms = [job.student.input_form, *self._feed.begin(0, loader)]
@@ -34,13 +40,13 @@ class Evaluation:
         with torch.no_grad(), job.console.progress("Evaluating", len(split)) as meter:
             for rows, (inputs, *live) in zip(batches, loader.load(requests), strict=True):
                 counts = hardware.share_of(rows)[1]
-                with hardware.autocast(not exact):
+                with hardware.autocast(not final):
                     local = student(inputs)
                 whole = {key: hardware.gather(part, counts) for key, part in local.items()}
                 outputs = only(dict.fromkeys(keys) | whole, "student"), self._feed.outputs(rows, live, counts)
                 targets = split.targets(rows, 0).to(hardware.device)
-                for evaluator in evaluators if hardware.is_main else ():
-                    evaluator.update(*outputs, targets)
+                for observer in (*evaluators, *observers) if hardware.is_main else ():
+                    observer.update(*outputs, targets)
                 meter.advance(len(rows))
 
             def compute() -> dict[str, float]:

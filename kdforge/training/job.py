@@ -1,6 +1,8 @@
 """Builds a recipe's parts and tries them together, so that mistakes show before any long work."""
 
+import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,18 @@ from torch import Tensor
 
 from kdforge.console import Console
 from kdforge.errors import Problems, UserError, dotted, suggest
+from kdforge.measure.cost import cost_of
+from kdforge.measure.scores import Scores
 from kdforge.parts.data import DataContext, Dataset, Split
+from kdforge.parts.evaluator import EvaluatorContext
 from kdforge.parts.loss import LossContext, traits_of
 from kdforge.parts.models import Model, ModelContext, Student, Teacher
 from kdforge.parts.outputs import Targets
+from kdforge.parts.panel import Reporter
+from kdforge.parts.task import Task
 from kdforge.recipe.schema import Recipe, Stage
+from kdforge.report.geometry import Geometry
+from kdforge.run_folder.trackers import check_trackers
 from kdforge.teacher.feed import Feed, Stored, present, why_not_stored
 from kdforge.teacher.frozen import Frozen
 from kdforge.training.hardware import Hardware
@@ -44,7 +53,12 @@ class Job:
     stage_reads: list[Reads] = field(default_factory=list)
     evaluation_reads: Reads = field(default_factory=Reads)
     higher_is_better: dict[str, bool] = field(default_factory=dict)
+    teacher_cost: dict[str, float] = field(default_factory=dict)
     _loaders: dict[int, Loader] = field(default_factory=dict)
+
+    @cached_property
+    def task(self) -> Task:
+        return self.recipe.task.build()
 
     def loader(self, split: Split) -> Loader:
         if id(split) not in self._loaders:
@@ -61,8 +75,24 @@ class Job:
         rows = np.flatnonzero(self.split.labelled) if labelled_only else np.arange(len(self.split))
         return Order(rows, stage.train.batch_size, self.recipe.seed, self.split.sampling_weights)
 
+    def length(self, stage: Stage) -> tuple[int, int]:
+        """The stage's epochs and steps. `max_steps` can cut the last epoch short."""
+        per_epoch = self.order(stage).steps
+        steps = min(stage.train.epochs * per_epoch, stage.train.max_steps or stage.train.epochs * per_epoch)
+        return math.ceil(steps / per_epoch), steps
+
+    def cost(self, model: Model) -> dict[str, float]:
+        (sample,) = Loader(self.data.val, self.hardware.device, workers=0).load_one(np.arange(1), [model.input_form])
+        return cost_of(model, sample, self.task.predicts_from)
+
+    def costs(self) -> dict[str, dict[str, float]]:
+        return ({"teacher": self.teacher_cost} if self.teacher_cost else {}) | {"student": self.cost(self.student)}
+
+    def reporters(self) -> list[Reporter]:
+        return [Geometry(self.data.val), *self.task.reporters(self.data)] if self.recipe.report else []
+
     def views_to_store(self, first_epoch: int, epochs: int) -> list[int]:
-        cache, views = self.recipe.caching.cache, self.recipe.views
+        cache, views = self.recipe.teaching.cache, self.recipe.views
         wanted = bool(views) if cache is None else cache
         return sorted({view_of(epoch, views) for epoch in range(first_epoch, first_epoch + epochs)}) if wanted else []
 
@@ -84,7 +114,7 @@ class Job:
             return []
         reads = self.stage_reads[0] if split is self.split else self.evaluation_reads
         keys = present(reads.teacher[self.frozen.index(frozen)])
-        too_large = bool(why_not_stored([self.stored(frozen, split, keys)], [0], self.recipe.caching.cache_gb))
+        too_large = bool(why_not_stored([self.stored(frozen, split, keys)], [0], self.recipe.teaching.cache_gb))
         return [] if self.hardware.largest(np.array([too_large]))[0] else keys
 
     def examples(self, split: Split) -> tuple[Examples, Targets]:
@@ -112,7 +142,7 @@ class Job:
                     if not (isinstance(value, Tensor) and value.ndim == 0):
                         raise UserError("should return one number, as a tensor with no dimensions.")
         problems.raise_any()
-        return Objective(stage.terms, losses, stage.train.epochs), reads
+        return Objective(stage.terms, losses, self.length(stage)[0]), reads
 
     def dry_run(self) -> None:
         problems = Problems()
@@ -129,9 +159,13 @@ class Job:
                 examples.trying(part.factory, self.evaluation_reads) as outputs,
                 torch.no_grad(),
             ):
-                evaluator = replace(part, key="").build()
+                evaluator = replace(part, key="").build(EvaluatorContext(self.costs))
                 evaluator.update(*outputs, targets)
-                self.higher_is_better |= {name: name not in evaluator.lower_is_better for name in evaluator.compute()}
+                names = () if evaluator.final_only else evaluator.compute()
+                self.higher_is_better |= {name: name not in evaluator.lower_is_better for name in names}
+        for observer in (Scores(self.task), *self.reporters()):
+            with problems.under(), examples.trying(observer, self.evaluation_reads) as outputs, torch.no_grad():
+                observer.update(*outputs, targets)
         for number, stage in enumerate(self.recipe.stages):
             with problems.under(dotted("stage", number) if len(self.recipe.stages) > 1 else "train"):
                 self._check_stage(stage)
@@ -140,7 +174,9 @@ class Job:
     def _check_stage(self, stage: Stage) -> None:
         frozen_modules(self.student, stage.train)
         if (select := stage.train.select) and select not in self.higher_is_better:
-            raise UserError(f"no evaluator gives this metric. {suggest(select, self.higher_is_better)}", "select")
+            raise UserError(
+                f"no evaluator gives this metric every epoch. {suggest(select, self.higher_is_better)}", "select"
+            )
         order = self.order(stage)
         if len(order.rows) and order.size < max(2, self.hardware.world):
             raise UserError(
@@ -158,13 +194,15 @@ class Job:
             )
 
     def supervising(self, model: Student, split: Split, recipe: Recipe) -> "Job":
-        """A job that trains `model` with no teacher, on the same machine."""
+        """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
+        recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=())
         job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model, _loaders=self._loaders)
         job.dry_run()
         return job
 
 
 def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: Path) -> Job:
+    check_trackers(recipe.trackers)
     # The first process goes first: it downloads and scans, and the others find that done.
     with hardware.accelerator.main_process_first():
         data: Dataset = recipe.data.build(DataContext(console))

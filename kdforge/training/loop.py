@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Meter
-from kdforge.errors import RunError
+from kdforge.errors import Diverged
 from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
@@ -41,11 +41,10 @@ class Position:
     unlogged: list[list[float]] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
     log_bytes: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "store": 0.0})
 
-
-def evaluation_batch(job: Job) -> int:
-    settings = job.recipe.stages[-1].train
-    return min(settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world)
+    def next_stage(self) -> "Position":
+        return Position(stage=self.stage + 1, epoch=self.epoch, step=self.step, seconds=self.seconds)
 
 
 def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
@@ -53,19 +52,20 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
     saved, tensors = folder.checkpoints.load()
     position = Position(**saved)
     folder.cut_log(position.log_bytes)
+    folder.track(job.recipe.trackers)
     if saved:
         job.console.note(f"Continuing from step {position.step}")
     if not job.hardware.workers:  # each worker would keep a copy, and they load ahead of the step anyway
-        views, epochs = job.recipe.views or 0, sum(stage.train.epochs for stage in job.recipe.stages)
+        views, epochs = job.recipe.views or 0, sum(job.length(stage)[0] for stage in job.recipe.stages)
         job.split.expect_again(job.student.input_form, range(min(views, epochs - views)))
         job.data.val.expect_again(job.student.input_form, [0])
-    evaluation = Evaluation(job, evaluation_batch(job))
+    evaluation = Evaluation(job)
     if job.hardware.world > 1 and job.hardware.device.type == "cuda":
         job.student.synchronise_batch_norm()
     learned = tensors.get("losses", {})
     for number, stage in enumerate(job.recipe.stages):
         if number > position.stage:
-            position, tensors = Position(stage=number, epoch=position.epoch, step=position.step), {}
+            position, tensors = position.next_stage(), {}
         job.hardware.seed(job.recipe.seed, "stage", number)
         apply_transforms(stage, job)
         if number == position.stage:
@@ -108,7 +108,8 @@ class StageRun:
         self.job, self.folder, self.evaluation, self.at = job, folder, evaluation, position
         self.held, self.learned = held, learned
         stage, reads = job.recipe.stages[position.stage], job.stage_reads[position.stage]
-        self.settings, self.order, self.hardware = stage.train, job.order(stage), job.hardware
+        epochs, self.steps = job.length(stage)
+        self.settings, self.order, self.hardware = replace(stage.train, epochs=epochs), job.order(stage), job.hardware
         objective, _ = job.objective(stage, job.examples(job.split)[0])
         objective.inherit(learned)
         self.step = Step(job.student, reads.student, objective, stage.train, job.hardware, job.recipe.seed)
@@ -124,10 +125,11 @@ class StageRun:
         if checkpoint:
             self._restore(checkpoint)
         views = job.views_to_store(at.epoch, settings.epochs - at.stage_epoch)
-        self.feed.store(views, job.recipe.caching.cache_gb, self.loader, "Teacher on the training set")
-        per_epoch = self.order.steps * self.order.size
-        done = at.stage_epoch * per_epoch + at.batch * self.order.size
-        with job.console.progress(title, settings.epochs * per_epoch, done=done) as meter:
+        started = time.monotonic()
+        self.feed.store(views, job.recipe.teaching.cache_gb, self.loader, "Teacher on the training set")
+        at.seconds["store"] += time.monotonic() - started
+        done = min(at.stage_epoch * self.order.steps + at.batch, self.steps)
+        with job.console.progress(title, self.steps * self.order.size, done=done * self.order.size) as meter:
             self._validate()  # if the run was stopped during one
             while at.stage_epoch < settings.epochs and not self._out_of_patience():
                 forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
@@ -146,7 +148,8 @@ class StageRun:
         for module in self.held:
             module.training = False  # so that frozen batch norms keep their statistics
         view = view_of(at.epoch, job.recipe.views)
-        batches = self.order.batches(at.epoch)[at.batch :]
+        length = min(self.order.steps, self.steps - at.stage_epoch * self.order.steps)
+        batches, clock = self.order.batches(at.epoch)[at.batch : length], time.monotonic()
         requests = [Request(hardware.share_of(rows)[0], view, forms) for rows in batches]
         for rows, (inputs, *live) in zip(batches, self.loader.load(requests), strict=True):
             overdue = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
@@ -155,15 +158,17 @@ class StageRun:
             targets = job.split.targets(rows, view).to(hardware.device)
             batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
             stage_step = at.stage_epoch * self.order.steps + at.batch
-            rate = rate_factor(self.settings, stage_step, self.order.steps)
+            rate = rate_factor(self.settings, stage_step, self.order.steps, self.steps)
             self.tally.add(at.step + 1, self.step(batch, at.step, stage_step / self.order.steps, rate))
             self._update_average(stage_step)
             at.step, at.batch = at.step + 1, at.batch + 1
-            if at.step % self.settings.log_every == 0 or at.batch == self.order.steps:
+            if at.step % self.settings.log_every == 0 or at.batch == length:
                 losses = self.tally.means()
                 self._log(at.epoch + 1, {"lr": rate * self.settings.lr, **losses})
                 meter.detail = f"loss {losses['loss']:.3f}"
             meter.advance(len(rows))
+            before, clock = clock, time.monotonic()
+            at.seconds["steps"] += clock - before
         at.epoch, at.stage_epoch, at.batch = at.epoch + 1, at.stage_epoch + 1, 0
         at.awaits_validation = True
         # Where batch norm isn't synchronised, the first process's statistics are the student's.
@@ -228,7 +233,7 @@ class StageRun:
             tensors = {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
             if tensors and not torch.stack([value.sum() for value in tensors.values()]).isfinite().all():
                 name = next(name for name, value in tensors.items() if not value.sum().isfinite())
-                raise RunError(f"{owner} {name} is not finite at step {self.at.step}, though every loss is. {ADVICE}")
+                raise Diverged(f"{owner} {name} is not finite at step {self.at.step}, though every loss is. {ADVICE}")
 
     def _save(self) -> None:
         self._check_weights()

@@ -32,11 +32,9 @@ def frozen_modules(student: Student, settings: Train) -> list[nn.Module]:
     return modules
 
 
-def rate_factor(settings: Train, step: int, steps_per_epoch: int) -> float:
+def rate_factor(settings: Train, step: int, steps_per_epoch: int, total: int) -> float:
     """The share of the peak rate at a step of the stage. It depends on nothing else, so processes can't skew it."""
-    total = settings.epochs * steps_per_epoch
-    warmup_epochs = 0.05 * settings.epochs if settings.warmup_epochs is None else settings.warmup_epochs
-    warmup = round(warmup_epochs * steps_per_epoch)
+    warmup = round(0.05 * total if settings.warmup_epochs is None else settings.warmup_epochs * steps_per_epoch)
     if step < warmup:
         return (step + 1) / warmup
     if settings.schedule == "cosine":

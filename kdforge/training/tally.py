@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kdforge.errors import RunError
+from kdforge.errors import Diverged
 
 ADVICE = "The last good checkpoint is kept. Try a lower train.lr or a train.clip in a new run."
 
@@ -29,7 +29,7 @@ class Tally:
         if len(faults := (~reports.isfinite()).nonzero()):
             row, term, column = faults[0].tolist()
             what = f"the gradient of loss.{self._names[term]}" if column == 2 else f"loss.{self._names[term]}"
-            raise RunError(f"{what} is not finite at step {self._pending[row][0]}. {ADVICE}")
+            raise Diverged(f"{what} is not finite at step {self._pending[row][0]}. {ADVICE}")
         self._rows += [[*report[:, 0].tolist(), report[:, 1].sum().item()] for report in reports]
         self._pending.clear()
 

@@ -82,7 +82,19 @@ def kdforge_losses() -> dict[str, str]:
 
 @hookimpl
 def kdforge_evaluators() -> dict[str, str]:
-    return _lazy("evaluators", accuracy="accuracy:Accuracy", relation="relation:Relation", rkd="rkd:Rkd")
+    return _lazy(
+        "evaluators",
+        accuracy="accuracy:Accuracy",
+        balanced="balanced:Balanced",
+        agreement="agreement:Agreement",
+        calibration="calibration:Calibration",
+        knn="knn:Knn",
+        retrieval="retrieval:Retrieval",
+        relation="relation:Relation",
+        cka="cka:Cka",
+        rkd="rkd:Rkd",
+        cost="cost:Cost",
+    )
 
 
 @hookimpl

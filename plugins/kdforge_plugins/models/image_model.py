@@ -142,12 +142,10 @@ class ImageModel(Student):
             self._seen[key] = tensor.clone()  # a later in-place ReLU or dropout would overwrite it
 
     def describe(self) -> dict[str, str]:
-        deployed = sum(parameter.numel() for parameter in self.net.parameters())
-        return {
-            "model": self.name,
-            "parameters": f"{deployed / 1e6:.2f} M",
-            "input": "{} x {}".format(*self.input_form.size),
-        }
+        return super().describe() | {"input": "{} x {}".format(*self.input_form.size)}
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.net.parameters())
 
     def why_missing(self, key: str) -> str:
         if key == "logits":

@@ -1,14 +1,19 @@
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
-from kdforge import Console, Dataset, Outputs, Split, Task, UserError
+from kdforge import Console, Dataset, Outputs, Reporter, Split, Targets, Task, UserError
 from kdforge_plugins.datasets.files import images_under
+from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.sources import File, Picture, Source
 from kdforge_plugins.images.split import ImageSplit
+from kdforge_plugins.tasks.class_report import ClassReport
 from kdforge_plugins.tasks.template import recipe_for
 
 
@@ -18,6 +23,31 @@ class Classification(Task):
     baseline_loss = "ce"
     evaluators = ("accuracy", "relation")
     predicts_from = ("logits",)
+    score, score_scale, score_unit = "top1", 100.0, "points"
+
+    def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
+        if outputs.logits is None:
+            return None
+        return torch.where(targets.labelled, (outputs.logits.argmax(1) == targets.labels).float(), torch.nan)
+
+    def baseline_options(self) -> dict[str, Any]:
+        return {"label_smoothing": 0.1}
+
+    def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
+        """The recipe's own, with crops if it has none, and the default: what suits a teacher may not suit labels."""
+        if "crop" not in augment:  # another plugin's data set
+            return [augment]
+        own = augment | {"crop": "resized"} if augment["crop"] == "none" else augment
+        plain = json.loads(json.dumps(vars(Augment())))
+        return [own] if own == plain else [own, plain]
+
+    def weak_teacher_advice(self, teacher: dict[str, Any]) -> str:
+        return (
+            super().weak_teacher_advice(teacher) if teacher.get("adapt") == "finetune" else 'try `adapt = "finetune"`'
+        )
+
+    def reporters(self, data: Dataset) -> list[Reporter]:
+        return [ClassReport(data)]
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         return recipe_for(data, data_table, hardware, console)

@@ -1,0 +1,120 @@
+"""One recipe in a comparison: its parts, and the runs that stand for it."""
+
+import json
+import math
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from kdforge.commands.run import start
+from kdforge.comparison.baseline import baseline_tables, best_factor, trains_of, with_rates
+from kdforge.comparison.outcome import Baseline, Entry, Trial
+from kdforge.errors import Diverged, UserError
+from kdforge.files import digest
+from kdforge.measure.scores import Scores, shown
+from kdforge.recipe.schema import Table
+from kdforge.run_folder.student import load_student
+from kdforge.teacher.adaptation import fit_teacher
+from kdforge.training.evaluation import Evaluation
+from kdforge.training.job import Job
+
+
+@dataclass
+class Contender:
+    """Every run, the baseline's too, is scored here with this recipe's evaluators and teacher."""
+
+    name: str
+    job: Job
+    seeds: int
+    processes: int
+    quiet: bool
+    _teacher_seconds: float = 0.0
+
+    def check(self) -> None:
+        job, scores = self.job, Scores(self.job.task)
+        if job.split.labelled.sum() < 2 or job.data.val.labelled.sum() < 2:
+            raise UserError("a comparison needs labels, both to train the student alone and to score it.", "data")
+        examples, targets = job.examples(job.data.val)
+        with examples.trying(scores, examples.new_reads()) as outputs:
+            scores.update(*outputs, targets)
+        if scores.of("student") is None:
+            raise UserError(f'the task "{job.recipe.task.use}" gives this student no score to compare.', "data")
+
+    @property
+    def baseline_key(self) -> str:
+        """The same for recipes that can share a baseline, wherever their data lies."""
+        tables = [each | {"data": each["data"] | {"path": ""}} for each in baseline_tables(self.job)]
+        return digest(json.dumps(tables, sort_keys=True), self.job.data.contents())[:8]
+
+    def fit_teacher(self) -> None:
+        started = time.monotonic()
+        fit_teacher(self.job)
+        Evaluation(self.job)  # stores its outputs on the validation set
+        self._teacher_seconds = time.monotonic() - started
+
+    def baseline(self, name: str, folder: Path) -> Baseline:
+        """The first seed picks the rate, and then the augmentation. The other seeds repeat that choice."""
+        variants = baseline_tables(self.job)
+        tried: dict[str, float | None] = {}
+        trials: dict[tuple[int, float], Trial] = {}
+
+        def setting(variant: int, factor: float) -> str:
+            lr = f"lr {trains_of(variants[variant])[0]['lr'] * factor:g}"
+            return f"{lr}, plain augmentation" if variant else lr
+
+        def run(variant: int, factor: float, seed: int) -> Trial:
+            place = folder / f"{setting(variant, factor)} seed {seed}".replace(",", "").replace(" ", "-")
+            return self._trial(
+                with_rates(variants[variant], factor), seed, place, f"{name}, {setting(variant, factor)}"
+            )
+
+        def score(factor: float, variant: int = 0) -> float:
+            try:
+                trials[variant, factor] = run(variant, factor, 0)
+            except Diverged:
+                tried[setting(variant, factor)] = None
+                return -math.inf
+            tried[setting(variant, factor)] = mean = float(trials[variant, factor].student.mean())
+            return mean
+
+        factor = best_factor(score)
+        for variant in range(1, len(variants)):
+            score(factor, variant)
+        if not trials:
+            raise UserError("the student alone diverges at every rate that was tried. Lower it.", "train.lr")
+        best = max(trials, key=lambda key: trials[key].student.mean())
+        others = [run(*best, seed) for seed in range(1, self.seeds)]
+        return Baseline(name, setting(*best), tried, [trials[best], *others])
+
+    def entry(self, baseline: Baseline, folder: Path) -> Entry:
+        job, tables = self.job, self.job.recipe.to_table()
+        advice = job.task.weak_teacher_advice(tables.get("teacher", {}))
+        teacher = self._scored(baseline.trials[0].folder, baseline.trials[0].record).teacher
+        alone = float(np.mean([trial.student for trial in baseline.trials]))
+        if teacher is not None and teacher.mean() <= alone:
+            figures = f"{shown(job.task, teacher.mean())} against {shown(job.task, alone)}"
+            job.console.warn(f"the teacher is no better than the student alone ({figures}): {advice}.")
+        if "teacher" in tables:  # the seeds share the store, and the baseline has done the audition's job
+            tables["teacher"] = (
+                {"cache": self.seeds > 1 or bool(job.recipe.views)} | tables["teacher"] | {"audition": 0}
+            )
+        trials = [self._trial(tables, seed, folder / f"seed-{seed}", self.name) for seed in range(self.seeds)]
+        seconds = self._teacher_seconds + sum(trial.record["timings"]["store"] for trial in trials)
+        return Entry(self.name, trials, baseline, seconds, advice)
+
+    def _trial(self, tables: Table, seed: int, folder: Path, title: str) -> Trial:
+        self.job.console.note(f"== {title}, seed {seed + 1} of {self.seeds}")
+        tables = tables | {"seed": tables["seed"] + seed}
+        result = start(self.processes, recipe=tables, out=folder, resume=True, quiet=self.quiet, summary=False)
+        return self._scored(result.folder, result.record)
+
+    def _scored(self, folder: Path, record: Table) -> Trial:
+        job = self.job
+        job = replace(job, student=load_student(folder, job.console)[0].to(job.hardware.device))
+        scores, reporters = Scores(job.task), job.reporters()
+        metrics = Evaluation(job)(final=True, observers=[scores, *reporters])
+        student = scores.of("student")
+        assert student is not None, "`check` has seen to that"
+        return Trial(folder, record, metrics, student, scores.of("teacher"), reporters)

@@ -1,0 +1,1 @@
+"""What a model costs, how it scores, and whether two scores differ."""

@@ -1,0 +1,49 @@
+"""A model's size, arithmetic and time for one sample."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from kdforge.parts.models import Model
+
+_LEAST_TIMINGS = 3
+
+
+def cost_of(model: Model, sample: Any, wanted: Collection[str]) -> dict[str, float]:
+    """`sample` is a batch of one. The model runs in float32, on the device where it is."""
+
+    def forward() -> None:
+        model(sample, wanted)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    model.eval()
+    with torch.no_grad():
+        return {
+            "parameters": model.parameter_count(),
+            "multiply_adds": multiply_adds(forward),
+            "latency_ms": latency_ms(forward),
+        }
+
+
+def multiply_adds(forward: Callable[[], object]) -> int:
+    """Of the convolutions and matrix products in one call."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses fused attention
+        forward()
+    return counter.get_total_flops() // 2
+
+
+def latency_ms(forward: Callable[[], object], seconds: float = 0.2, most_timings: int = 30) -> float:
+    """The median time of a call, after one to warm up."""
+    forward()
+    times: list[float] = []
+    while len(times) < _LEAST_TIMINGS or (len(times) < most_timings and sum(times) < seconds):
+        started = time.perf_counter()
+        forward()
+        times.append(time.perf_counter() - started)
+    return round(1000 * statistics.median(times), 3)

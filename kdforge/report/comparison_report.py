@@ -1,0 +1,72 @@
+"""The page of a comparison."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import tomli_w
+
+from kdforge.comparison.outcome import Entry, Row, best_of, table_of
+from kdforge.console import metric_text
+from kdforge.measure.scores import shown
+from kdforge.parts.panel import Panel, Picture
+from kdforge.parts.task import Task
+from kdforge.recipe.schema import Table
+from kdforge.report.charts import ALONE, STUDENT, TEACHER, curve
+from kdforge.report.page import write_page
+from kdforge.report.run_report import curves_panel
+from kdforge.run_folder.record import read_log
+
+
+def write_comparison_report(
+    folder: Path, task: Task, verdict: str, entries: list[Entry], rows: list[Row], recipes: Mapping[str, Table]
+) -> None:
+    best, (header, cells) = best_of(entries), table_of(task, rows)
+    first = best.trials[0]
+    results = Panel(
+        title="Results",
+        text=f"Mean ± standard deviation over {len(best.trials)} seeds, on {len(first.student):,} validation samples. "
+        "A gain is over the baseline, paired by seed and by sample. Latency is for one sample.",
+        header=header,
+        rows=cells,
+        pictures=[_progress(task, entry) for entry in entries],
+    )
+    details = [panel for reporter in first.reporters for panel in reporter.panels()]
+    panels = [
+        results,
+        *(
+            replace(panel, title=f"{panel.title}: {best.name}, first seed")
+            for panel in (curves_panel(read_log(first.folder)), *details)
+        ),
+        _metrics_panel([row for row in rows if row.metrics]),
+        _baselines_panel(task, entries),
+        *(Panel(title=f"Recipe: {name}", listing=tomli_w.dumps(tables)) for name, tables in recipes.items()),
+    ]
+    write_page(folder, f"kdforge compare: {', '.join(recipes)}", verdict, panels)
+
+
+def _progress(task: Task, entry: Entry) -> Picture:
+    ours, alone = ([read_log(trial.folder) for trial in side.trials] for side in (entry, entry.baseline))
+    lines = [("teacher", TEACHER, ours[0], f"teacher.{task.score}")]
+    lines += [("baseline", ALONE, rows, f"student.{task.score}") for rows in alone]
+    lines += [("recipe", STUDENT, rows, f"student.{task.score}") for rows in ours]
+    return curve(f"{task.score} of {entry.name}, a line for each seed", lines)
+
+
+def _metrics_panel(rows: list[Row]) -> Panel:
+    names = dict.fromkeys(name for row in rows for name in row.metrics)
+    cells = [[name, *(metric_text(row.metrics[name]) if name in row.metrics else "" for row in rows)] for name in names]
+    return Panel(title="Metrics", text="Means over the seeds.", header=["", *(row.name for row in rows)], rows=cells)
+
+
+def _baselines_panel(task: Task, entries: list[Entry]) -> Panel:
+    rows = [
+        [baseline.name, setting, shown(task, score) or "diverged", "chosen" if setting == baseline.setting else ""]
+        for baseline in dict.fromkeys(entry.baseline for entry in entries)
+        for setting, score in baseline.tried.items()
+    ]
+    text = (
+        "The same student for the same steps, on full batches of labelled samples with fresh augmentation. It keeps "
+        "the setting whose first seed scored best on the validation samples, which can only favour it."
+    )
+    return Panel(title="The baseline", text=text, header=["", "Setting", task.score, ""], rows=rows)

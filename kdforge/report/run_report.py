@@ -1,0 +1,80 @@
+"""The page of one run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from kdforge.console import metric_text
+from kdforge.measure.scores import shown
+from kdforge.parts.panel import Panel
+from kdforge.parts.task import Task
+from kdforge.recipe.schema import Recipe
+from kdforge.report.charts import STUDENT, TEACHER, Rows, curve
+from kdforge.report.page import write_page
+from kdforge.run_folder.record import read_log
+
+_NOT_CURVES = ("step", "epoch", "stage", "final")
+
+
+def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str, Any], panels: Sequence[Panel]) -> None:
+    metrics = Panel(
+        title="Metrics",
+        text=f"Of the saved student, on {result['samples']['val']:,} validation samples.",
+        header=["Metric", "Value"],
+        rows=[[name, metric_text(value)] for name, value in result["metrics"].items()],
+    )
+    listing = Panel(title="Recipe", listing=tomli_w.dumps(recipe.to_table()))
+    every = [cost_panel(task, result), curves_panel(read_log(folder)), *panels, metrics, listing]
+    write_page(folder, f"kdforge run: {Path(recipe.source).stem}", _verdict(recipe, task, result), every)
+
+
+def _verdict(recipe: Recipe, task: Task, result: dict[str, Any]) -> str:
+    student, teacher = (shown(task, result["scores"].get(role)) for role in ("student", "teacher"))
+    if not student:
+        return "The validation samples have nothing to score the student against, so this run can't say how good it is."
+    if not recipe.teacher:
+        return f"With no teacher, the student's {task.score} is {student}."
+    scores = f"The student's {task.score} is {student}" + (f", and the teacher's {teacher}." if teacher else ".")
+    audition = result.get("audition", {}).get("finding", "")
+    return f"{scores} {audition} One run can't tell whether distillation helped: `kdforge compare` can."
+
+
+def cost_cells(cost: dict[str, float]) -> list[str]:
+    return [
+        f"{cost['parameters'] / 1e6:,.2f} M",
+        f"{cost['multiply_adds'] / 1e6:,.1f} M",
+        f"{cost['latency_ms']:.2f} ms",
+    ]
+
+
+def cost_panel(task: Task, result: dict[str, Any]) -> Panel:
+    rows = [
+        [f"{role}: {result['models'][role]}", *cost_cells(cost), shown(task, result["scores"].get(role))]
+        for role, cost in result["costs"].items()
+    ]
+    hardware = result["hardware"]
+    text = f"For one sample, in PyTorch and float32, on {hardware['name']} with {hardware['threads']} threads."
+    return Panel(
+        title="Size and speed",
+        text=text,
+        header=["Model", "Parameters", "Multiply-adds", "Latency", task.score],
+        rows=rows,
+    )
+
+
+def curves_panel(rows: Rows, title: str = "Curves") -> Panel:
+    """A metric of the final evaluation alone has no curve."""
+    names = dict.fromkeys(name for row in rows if "final" not in row for name in row if name not in _NOT_CURVES)
+    pictures = []
+    for name in sorted(names, key=lambda name: (not name.startswith("loss"), name == "lr")):
+        role, _, metric = name.partition(".")
+        if role == "student":
+            lines = [("student", STUDENT, rows, name), ("teacher", TEACHER, rows, f"teacher.{metric}")]
+            pictures.append(curve(metric, lines))
+        elif role != "teacher":
+            pictures.append(curve(name, [(name, STUDENT, rows, name)]))
+    return Panel(
+        title=title, text="Each term is shown unweighted, and `loss` is their weighted sum.", pictures=pictures
+    )

@@ -1,0 +1,16 @@
+from torch import Tensor
+
+from kdforge_plugins.evaluators.embeddings import OnEmbeddings
+
+
+class Cka(OnEmbeddings):
+    """Linear centred kernel alignment, `cka.linear`, between the student's and the teacher's embeddings.
+
+    It is 1 for embeddings that differ only by a rotation, a shift and a scale (Kornblith et al. 2019). Needs no labels.
+    """
+
+    def measure(self, student: Tensor, teacher: Tensor) -> dict[str, float]:
+        ours, theirs = ((side - side.mean(0)).flatten(1).double() for side in (student, teacher))
+        return {
+            "cka.linear": float((ours.T @ theirs).square().sum() / (ours.T @ ours).norm() / (theirs.T @ theirs).norm())
+        }
