@@ -43,5 +43,8 @@ def init(data: PathLike, set: Overrides = ()) -> None:
         except FileExistsError:
             console.note(f"{target} exists, and is left as it is.")
     name = shlex.quote(str(target))
-    console.say(f"Wrote {target}, for the {part.use} layout. `kdforge check {name}` estimates its time. Next:")
+    console.say(f"Wrote {target}, for the {part.use} layout.")
+    console.say(
+        f"`kdforge check {name}` estimates its time, and `kdforge compare {name}` tells whether it helps. Next:"
+    )
     console.say(f"  kdforge run {name}")

@@ -63,6 +63,7 @@ def kdforge_losses() -> dict[str, str]:
         gram="gram:Gram",
         multiscale_relation="multiscale_relation:MultiscaleRelation",
         feature="feature:Feature",
+        hint="hint:Hint",
         similarity="similarity:Similarity",
         fsp="fsp:Fsp",
         temporal_relation="temporal_relation:temporal_relation",

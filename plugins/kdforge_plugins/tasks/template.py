@@ -29,7 +29,7 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
     batch = 64 if len(train) >= 256 else 32
     # About the same number of steps whatever the size of the data, within what a CPU does in an evening.
     epochs = int(
-        np.clip(math.ceil((6000 if on_gpu else 1000) * batch / len(train)), *((10, 100) if on_gpu else (5, 30)))
+        np.clip(math.ceil((6000 if on_gpu else 500) * batch / len(train)), *((10, 100) if on_gpu else (5, 30)))
     )
     balance = len(counts) and counts.max() >= _SKEW * counts.min()
     labelled = bool(len(counts))
@@ -55,6 +55,7 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             *line(f"size = {224 if on_gpu else 160}", "a multiple of 32; its weights were trained at 224"),
             *line('adapt = "probe"', 'fit a classifier; "finetune" suits unusual images', labelled),
             *line('adapt = "none"', "there are no labels to fit a classifier on", not labelled),
+            *line("audition = 150", "steps of the student alone, to see whether the teacher is ahead", labelled),
             *line('# weights = "teacher.safetensors"', "your own checkpoint of that model"),
             "",
             "[student]",
@@ -68,10 +69,12 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             *line(f"batch_size = {batch}", "if memory runs out, add micro_batch = 16"),
             "lr = 2e-3",
             "",
-            *line("[loss.ce]", "the labels", labelled),
-            *line("[loss.hkd]", "the teacher's class probabilities", teaches_logits),
-            *line("[loss.rkd_distance]", "the distances between the teacher's embeddings"),
-            *line("[loss.rkd_angle]", "and their angles"),
+            "[loss]",
+            *line("ce = { label_smoothing = 0.1 }", "the labels", labelled),
+            *line("hkd = { temperature = 1 }", "the teacher's class probabilities", teaches_logits),
+            *line("hint = {}", "the maps of its last two stages"),
+            *line("rkd_distance = { weight = 5 }", "the distances between its embeddings"),
+            *line("rkd_angle = { weight = 10 }", "and their angles; raise both for closer geometry"),
             "",
         ]
     )
