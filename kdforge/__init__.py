@@ -7,16 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kdforge.commands.calibrate import calibrate as calibrate
     from kdforge.commands.compare import compare as compare
+    from kdforge.commands.export import export as export
     from kdforge.commands.predict import load as load
     from kdforge.commands.run import Result as Result
     from kdforge.commands.run import resume as resume
     from kdforge.commands.run import run as run
     from kdforge.console import Console as Console
+    from kdforge.deploy.ranges import with_int8_range as with_int8_range
     from kdforge.errors import RunError as RunError
     from kdforge.errors import UserError as UserError
     from kdforge.errors import suggest as suggest
     from kdforge.errors import under as under
+    from kdforge.extras import require as require
     from kdforge.files import cache_folder as cache_folder
     from kdforge.files import digest as digest
     from kdforge.files import import_file as import_file
@@ -37,18 +41,24 @@ if TYPE_CHECKING:
     from kdforge.parts.panel import Panel as Panel
     from kdforge.parts.panel import Picture as Picture
     from kdforge.parts.panel import Reporter as Reporter
+    from kdforge.parts.task import Calibration as Calibration
     from kdforge.parts.task import Task as Task
+    from kdforge.parts.transform import TransformContext as TransformContext
     from kdforge.recipe.schema import Part as Part
     from kdforge.registry.hooks import hookimpl as hookimpl
     from kdforge.teacher.adaptation import Adaptation as Adaptation
     from kdforge.training.objective import build_loss as build_loss
 
 _NAMES_BY_MODULE = {
+    "commands.calibrate": ["calibrate"],
     "commands.compare": ["compare"],
+    "commands.export": ["export"],
     "commands.predict": ["load"],
     "commands.run": ["Result", "resume", "run"],
     "console": ["Console"],
+    "deploy.ranges": ["with_int8_range"],
     "errors": ["RunError", "UserError", "suggest", "under"],
+    "extras": ["require"],
     "files": ["cache_folder", "digest", "import_file", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Split"],
     "parts.evaluator": ["Evaluator", "EvaluatorContext"],
@@ -56,7 +66,8 @@ _NAMES_BY_MODULE = {
     "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
     "parts.outputs": ["Outputs", "Targets"],
     "parts.panel": ["Panel", "Picture", "Reporter"],
-    "parts.task": ["Task"],
+    "parts.task": ["Calibration", "Task"],
+    "parts.transform": ["TransformContext"],
     "recipe.schema": ["Part"],
     "registry.hooks": ["hookimpl"],
     "teacher.adaptation": ["Adaptation"],

@@ -33,8 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
     def processes(subparser: argparse.ArgumentParser) -> None:
         subparser.add_argument("--processes", metavar="N", type=int, default=1, help="train in N processes, one a GPU")
 
-    def folder(subparser: argparse.ArgumentParser) -> None:
-        subparser.add_argument("folder", metavar="RUN", help="a run's folder")
+    def folder(subparser: argparse.ArgumentParser, also: str = "") -> None:
+        subparser.add_argument("folder", metavar="RUN", help=f"a run's folder{also}")
 
     def as_json(subparser: argparse.ArgumentParser) -> None:
         subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON, and nothing else")
@@ -66,15 +66,30 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
 
     predict = command("predict", "predict:predict", "run a saved student on files and folders")
-    folder(predict)
+    folder(predict, ", or an exported .onnx file")
     predict.add_argument("paths", metavar="PATH", nargs="+")
     predict.add_argument("--out", "--csv", metavar="FILE", help="write the rows to a new CSV file")
     as_json(predict)
 
     evaluate = command("eval", "evaluate:evaluate", "score a finished run's student")
-    folder(evaluate)
+    folder(evaluate, ", or an exported .onnx file")
     evaluate.add_argument("--data", metavar="PATH", help="score on this data, in place of the run's validation set")
     as_json(evaluate)
+
+    calibrate = command("calibrate", "calibrate:calibrate", "make a finished student's confidences match its accuracy")
+    folder(calibrate)
+    calibrate.add_argument("--data", metavar="PATH", help="fit on this data, in place of the run's validation set")
+
+    export = command("export", "export:export", "write the student as one checked file that runs without kdforge")
+    folder(export)
+    export.add_argument("--format", choices=["onnx", "pt2"], default="onnx")
+    export.add_argument("--int8", action="store_true", help="quantise it, with ranges from training images")
+    export.add_argument("--embedding", action="store_true", help="add the embedding as an output")
+    export.add_argument(
+        "--max-drop", metavar="POINTS", type=float, default=argparse.SUPPRESS, help="most that int8 may lose"
+    )
+    export.add_argument("--data", metavar="PATH", help="use this data in place of the run's")
+    export.add_argument("--out", metavar="FILE", help="a new file (default: one in the run's exports/)")
 
     cache = command("cache", "cache:cache", "list or clear stored teacher outputs and the rest of the cache")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from kdforge.commands.list_plugins import details_of, option_cells, options_table
-from kdforge.recipe.schema import Head, Teaching, Train, Views
+from kdforge.recipe.schema import Export, Head, Teaching, Train, Views
 from kdforge.registry.hooks import HOOK_OF_KIND
 from kdforge.registry.registry import Registry
 
@@ -31,6 +31,7 @@ def page() -> str:
     ]
     lines += ["## The core's keys", "", "### Above the first table", "", *table(cells_of(options_table(Head)))]
     lines += ["### `[train]`", "", *table(cells_of(options_table(Train)))]
+    lines += ["### `[export]`", "", *table(cells_of(options_table(Export)))]
     lines += [
         "### In other tables",
         "",

@@ -23,10 +23,10 @@ from kdforge.teacher.feed import why_not_stored
 from kdforge.teacher.frozen import rows_of
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job, assemble
-from kdforge.training.loop import apply_transforms
 from kdforge.training.objective import Objective
 from kdforge.training.reads import Reads
 from kdforge.training.step import Batch, Reading, Step
+from kdforge.training.transforms import apply_transforms
 from kdforge.views.order import in_chunks
 
 _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
@@ -45,10 +45,11 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
             ["output", "shape of one sample"], ([key, " x ".join(map(str, shapes[key]))] for key in sorted(shapes))
         )
         seconds, stored, epoch = 0.0, 0, 0
+        choices: list[Any] = []
         for number, (stage, reads) in enumerate(zip(resolved.stages, job.stage_reads, strict=True)):
             if len(resolved.stages) > 1:
                 console.say(f"Stage {number + 1}")
-            apply_transforms(stage, job)
+            apply_transforms(job, number, choices)
             stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())

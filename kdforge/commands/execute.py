@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from kdforge.commands.run import PathLike
 from kdforge.commands.summary import say_finished, show_result
 from kdforge.comparison.audition import audition
 from kdforge.console import Console
-from kdforge.errors import Interrupted, RunError, UserError, in_file
+from kdforge.deploy.recording import export_run
+from kdforge.errors import Interrupted, RunError, UserError, in_file, under
 from kdforge.files import cache_folder, digest
 from kdforge.measure.scores import Scores
 from kdforge.recipe.load import as_resolved_today, load_recipe
@@ -30,7 +32,7 @@ from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_ch
 from kdforge.run_folder.student import origin_of
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.frozen import weights_digest
-from kdforge.training.evaluation import Evaluation
+from kdforge.training.evaluation import Evaluation, calibrate_student
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job, assemble
 from kdforge.training.loop import train
@@ -89,6 +91,9 @@ def execute(
                 raise
         if summary:
             show_result(job, result, folder.student)
+        if resolved.export:
+            with in_file(resolved.source), under("export"):
+                hardware.on_main(partial(export_run, job, resolved.export, folder.path, None, summary))
         return folder.path, result
 
 
@@ -102,10 +107,11 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     adapted = time.monotonic()
     position = train(job, folder)
     trained = time.monotonic()
+    calibrated = calibrate_student(job) if job.recipe.calibrate else {}
     scores, reporters = Scores(job.task), job.reporters()
-    metrics = Evaluation(job)(final=True, observers=[scores, *reporters])
+    metrics = Evaluation(job)(final=True, observers=[scores, *reporters]) | calibrated
     folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
-    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data.classes))
+    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data.classes, position.choices))
     settings = job.recipe.stages[-1].train
     models: dict[str, Any] = {"teacher": job.teacher, "student": job.student}
     result = {

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kdforge.commands.finished import open_student
 from kdforge.commands.run import PathLike
 from kdforge.console import Console
 from kdforge.errors import Problems, UserError
 from kdforge.files import replacing
 from kdforge.parts.outputs import Outputs
-from kdforge.run_folder.student import load_student
 from kdforge.training.hardware import keep_freed_memory
 from kdforge.views.loader import Loader
 from kdforge.views.order import in_chunks
@@ -31,7 +31,7 @@ class Predictor:
         self._console = console
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with torch.random.fork_rng(devices=[]):
-            self.student, self._task, self.classes = load_student(Path(folder), console)
+            self.student, self._task, self.classes = open_student(Path(folder), console)
         self.student.to(self._device)
 
     def predict(self, items: Any) -> list[dict[str, Any]]:
@@ -41,7 +41,10 @@ class Predictor:
 
     def embed(self, items: Any) -> Tensor:
         """(samples, width), in the order that `predict` gives."""
-        return torch.cat([outputs.embedding.cpu() for _, outputs in self._outputs(items, ["embedding"])])
+        embeddings = [outputs.embedding for _, outputs in self._outputs(items, ["embedding"])]
+        if embeddings[0] is None:
+            raise UserError(f"this student gives no embedding. {self.student.why_missing('embedding')}".strip())
+        return torch.cat(embeddings).cpu()
 
     def _outputs(self, items: Any, wanted: Sequence[str]) -> Iterator[tuple[list[str], Outputs]]:
         is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike)
@@ -64,7 +67,7 @@ class Predictor:
 
 
 def load(folder: PathLike) -> Predictor:
-    """The student of a finished run, ready to `predict`."""
+    """The student of a finished run, or an exported `.onnx` file, ready to `predict`."""
     return Predictor(folder, Console(quiet=True))
 
 

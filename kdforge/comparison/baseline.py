@@ -14,7 +14,7 @@ _MOST_RATES = 5
 def baseline_tables(job: Job) -> list[Table]:
     """One for each augmentation that the baseline may choose."""
     stages = [stage_alone(job, stage) for stage in job.recipe.stages]
-    tables = replace(job.recipe, views=None, teacher=None, stages=stages).to_table()
+    tables = replace(job.recipe, views=None, teacher=None, stages=stages, export=None).to_table()
     tables["evaluator"] = {name: {} for name in job.task.evaluators}
     return [tables | {"augment": augment} for augment in job.task.baseline_augmentations(tables["augment"])]
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from kdforge.console import Console
+from kdforge.errors import UserError
 from kdforge.parts.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -63,6 +64,13 @@ class Student(Model):
 
     origin: dict[str, Any] | None = None
     """Set by the core on a student that it loaded."""
+
+    quantised = False
+    """Whether it rounds as an int8 runtime will. Such a student marks its ranges with `with_int8_range`."""
+
+    def exportable(self, wanted: Sequence[str]) -> nn.Module:
+        """A copy on the CPU that takes the values of the task's `exported_inputs`, and gives a tuple of `wanted`."""
+        raise UserError(f"{self.name} can't be exported.")
 
     def save(self, folder: Path) -> None:
         save_model(self, str(folder / "model.safetensors"))

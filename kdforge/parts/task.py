@@ -1,5 +1,6 @@
 """What a kind of job means to the commands."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -8,8 +9,18 @@ from torch import Tensor
 from kdforge.console import Console
 from kdforge.errors import UserError
 from kdforge.parts.data import Dataset, Split
+from kdforge.parts.evaluator import Evaluator
+from kdforge.parts.models import Student
 from kdforge.parts.outputs import Outputs, Targets
 from kdforge.parts.panel import Reporter
+
+
+class Calibration(Evaluator):
+    """`compute` fits, and reports the fit among its metrics."""
+
+    @abstractmethod
+    def apply(self, metrics: dict[str, float]) -> None:
+        """Change the student by the fit. Called in every process."""
 
 
 class Task:
@@ -50,6 +61,18 @@ class Task:
     def reporters(self, data: Dataset) -> list[Reporter]:
         """The sources of the report's own panels for this kind of job."""
         return []
+
+    def calibration(self, student: Student, data: Dataset) -> Calibration:
+        """Raises `UserError` if this student can't be calibrated on this data."""
+        raise UserError("this task has no confidence to calibrate.")
+
+    def exported_inputs(self, form: Any, inputs: Any) -> dict[str, Tensor]:
+        """A batch in this `input_form`, as the named tensors that an exported file takes."""
+        raise UserError("this task doesn't support `export`.")
+
+    def input_form(self, preprocessing: dict[str, Any]) -> Any:
+        """A student's `input_form`, from the plain values that an exported file holds of it."""
+        raise NotImplementedError
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         """The recipe that `init` writes. `data_table` is the text that goes under `[data]`."""

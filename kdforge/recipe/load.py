@@ -26,11 +26,15 @@ def as_resolved_today(tables: Table) -> Table:
 
 def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> tuple[Recipe, bool]:
     """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
-    source = Source(name, {key: tables[key] for key in ("plugins", "data", "student", "evaluator")}, Path.cwd())
+    source = Source(
+        name, {key: tables[key] for key in ("plugins", "data", "augment", "evaluator") if key in tables}, Path.cwd()
+    )
     source.set("report", False)
     is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
     with in_file(name):
-        return replace(Resolver(source, paths_must_exist=False).recipe(data if is_new else None), stages=[]), is_new
+        return replace(
+            Resolver(source, paths_must_exist=False).recipe(data if is_new else None, scoring=True), stages=[]
+        ), is_new
 
 
 def supervised_term(recipe: Recipe, options: Table) -> Term:

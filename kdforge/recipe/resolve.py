@@ -12,11 +12,11 @@ from pydantic import NonNegativeFloat
 from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
-from kdforge.recipe.schema import Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, Views
+from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, Views
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 
-_TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator")
+_TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator", "export")
 _SAME_IN_EVERY_STAGE = ("precision", "workers")
 
 
@@ -48,7 +48,8 @@ class Resolver:
     problems: Problems = field(default_factory=Problems)
     registry: Registry = field(init=False)
 
-    def recipe(self, data_path: str | os.PathLike[str] | None) -> Recipe:
+    def recipe(self, data_path: str | os.PathLike[str] | None, scoring: bool = False) -> Recipe:
+        """A recipe for `scoring` names no student: that comes from elsewhere."""
         tables = self.source.tables
         head = self.head()
         data = self.data(data_path)
@@ -57,10 +58,14 @@ class Resolver:
         teacher_table = self._table(tables, "teacher")
         teaching = self._values(Teaching, "teacher", _pick(teacher_table, Teaching))
         teacher = self.part("teacher", "teacher", teacher_table, taken=Teaching) if "teacher" in tables else None
-        student = self.part("student", "student", self._table(tables, "student"))
+        student: Any = None if scoring else self.part("student", "student", self._table(tables, "student"))
         stages = self._stages(task.factory.baseline_loss if task else None)
         default_evaluators = task.factory.evaluators if task else ()
         evaluators = self._named("evaluator", "evaluator", tables.get("evaluator", {n: {} for n in default_evaluators}))
+        export = None
+        if "export" in tables and (values := self._values(Export, "export", self._table(tables, "export"))):
+            with self.problems.under("export"):
+                export = Export(**values)
         self.problems.raise_any()
         return Recipe(
             source=self.source.name,
@@ -73,6 +78,7 @@ class Resolver:
             student=student,
             stages=stages,
             evaluators=evaluators,
+            export=export,
         )
 
     def head(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kdforge.errors import under
+from kdforge.errors import UserError, under
 from kdforge.recipe.options import options_of, plain
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -21,6 +21,7 @@ class Head:
 
     seed: Annotated[NonNegativeInt, "of the order of batches and the first weights"] = 0
     plugins: Annotated[tuple[Path, ...], "Python files with hooks"] = ()
+    calibrate: Annotated[bool, "fit the student's confidence on half of the validation set"] = False
     report: Annotated[bool, "write `report.html`"] = True
     trackers: Annotated[tuple[str, ...], 'Accelerate\'s trackers to log to, such as "tensorboard" or "wandb"'] = ()
 
@@ -72,6 +73,20 @@ class Teaching:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Export:
+    """The file that a run ends with. `kdforge export` takes the same."""
+
+    format: Literal["onnx", "pt2"] = "onnx"
+    int8: Annotated[bool, "quantise it; an ONNX file of a student that trained quantised always is"] = False
+    embedding: Annotated[bool, "add the embedding as an output"] = False
+    max_drop: Annotated[NonNegativeFloat, "the points that int8 may lose before the file is refused"] = 3.0
+
+    def __post_init__(self) -> None:
+        if self.int8 and self.format != "onnx":
+            raise UserError("goes with the onnx format only.", "int8")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Ramp:
     """A number that moves linearly from `start` to `end` between two epochs, by default over the whole stage."""
 
@@ -95,13 +110,11 @@ class Part:
     factory: Callable[..., Any]
     options: dict[str, Any]
 
-    def build(self, context: object = None) -> Any:
-        """Call the factory, with the context if it takes one."""
-        takes_context = any(
-            p.kind <= p.POSITIONAL_OR_KEYWORD for p in inspect.signature(self.factory).parameters.values()
-        )
+    def build(self, *context: object) -> Any:
+        """Call the factory, with as much of the context as it takes."""
+        taken = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in inspect.signature(self.factory).parameters.values())
         with under(self.key):
-            return self.factory(context, **self.options) if takes_context else self.factory(**self.options)
+            return self.factory(*context[:taken], **self.options)
 
     def to_table(self) -> Table:
         def nested(value: Any) -> Any:
@@ -141,6 +154,7 @@ class Recipe:
     source: str
     seed: int
     plugins: tuple[Path, ...]
+    calibrate: bool
     report: bool
     trackers: tuple[str, ...]
     task: Part
@@ -151,6 +165,7 @@ class Recipe:
     student: Part
     stages: list[Stage]
     evaluators: dict[str, Part]
+    export: Export | None
 
     def to_table(self) -> Table:
         """The recipe with every default and absolute paths, which resolves to itself."""
@@ -162,4 +177,5 @@ class Recipe:
         table["student"] = self.student.to_table()
         stages = [stage.to_table() for stage in self.stages]
         table |= stages[0] if len(stages) == 1 and not self.stages[0].transforms else {"stage": stages}
+        table |= {"export": plain(self.export)} if self.export else {}
         return table | {"evaluator": {name: part.to_table() for name, part in self.evaluators.items()}}

@@ -1,6 +1,7 @@
 """Panels to HTML."""
 
 import base64
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,16 @@ REPORT_FILE = "report.html"
 def write_page(folder: Path, title: str, verdict: str, panels: Sequence[Panel]) -> None:
     with replacing(folder / REPORT_FILE) as draft:
         draft.write_text(_macros().page(title, verdict, panels), encoding="utf-8")
+
+
+def replace_panel(folder: Path, panel: Panel) -> None:
+    """Bring the section of the same title up to date, if there is a report. Users' text can't pass for one."""
+    path = folder / REPORT_FILE
+    if path.exists():
+        section = re.compile(f'<section data-title="{re.escape(panel.title)}">.*?</section>', re.DOTALL)
+        page = section.sub(lambda _: _macros().section(panel), path.read_text(encoding="utf-8"), count=1)
+        with replacing(path) as draft:
+            draft.write_text(page, encoding="utf-8")
 
 
 @cache

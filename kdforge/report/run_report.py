@@ -19,14 +19,8 @@ _NOT_CURVES = ("step", "epoch", "stage", "final")
 
 
 def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str, Any], panels: Sequence[Panel]) -> None:
-    metrics = Panel(
-        title="Metrics",
-        text=f"Of the saved student, on {result['samples']['val']:,} validation samples.",
-        header=["Metric", "Value"],
-        rows=[[name, metric_text(value)] for name, value in result["metrics"].items()],
-    )
     listing = Panel(title="Recipe", listing=tomli_w.dumps(recipe.to_table()))
-    every = [cost_panel(task, result), curves_panel(read_log(folder)), *panels, metrics, listing]
+    every = [cost_panel(task, result, {}), curves_panel(read_log(folder)), *panels, metrics_panel(result), listing]
     write_page(folder, f"kdforge run: {Path(recipe.source).stem}", _verdict(recipe, task, result), every)
 
 
@@ -41,27 +35,25 @@ def _verdict(recipe: Recipe, task: Task, result: dict[str, Any]) -> str:
     return f"{scores} {audition} One run can't tell whether distillation helped: `kdforge compare` can."
 
 
-def cost_cells(cost: dict[str, float]) -> list[str]:
-    return [
-        f"{cost['parameters'] / 1e6:,.2f} M",
-        f"{cost['multiply_adds'] / 1e6:,.1f} M",
-        f"{cost['latency_ms']:.2f} ms",
-    ]
+def metrics_panel(result: dict[str, Any]) -> Panel:
+    rows = [[name, metric_text(value)] for name, value in result["metrics"].items()]
+    text = f"Of the saved student, on {result['samples']['val']:,} validation samples."
+    return Panel(title="Metrics", text=text, header=["Metric", "Value"], rows=rows)
 
 
-def cost_panel(task: Task, result: dict[str, Any]) -> Panel:
-    rows = [
-        [f"{role}: {result['models'][role]}", *cost_cells(cost), shown(task, result["scores"].get(role))]
-        for role, cost in result["costs"].items()
-    ]
-    hardware = result["hardware"]
+def cost_panel(task: Task, result: dict[str, Any], exports: dict[str, Any]) -> Panel:
+    def row(name: str, cost: dict[str, float], score: float | None) -> list[str]:
+        counts = f"{cost['parameters'] / 1e6:,.2f} M", f"{cost['multiply_adds'] / 1e6:,.1f} M"
+        size = cost.get("bytes", 4 * cost["parameters"])
+        return [name, f"{size / 1e6:,.1f} MB", *counts, f"{cost['latency_ms']:.2f} ms", shown(task, score)]
+
+    costs, hardware = result["costs"], result["hardware"]
+    rows = [row(f"{role}: {result['models'][role]}", cost, result["scores"][role]) for role, cost in costs.items()]
+    rows += [row(name, costs["student"] | file, file["score"]) for name, file in exports.items()]
     text = f"For one sample, in PyTorch and float32, on {hardware['name']} with {hardware['threads']} threads."
-    return Panel(
-        title="Size and speed",
-        text=text,
-        header=["Model", "Parameters", "Multiply-adds", "Latency", task.score],
-        rows=rows,
-    )
+    text += " A file is timed in its own runtime, on the CPU that exported it." if exports else ""
+    header = ["Model", "Size", "Parameters", "Multiply-adds", "Latency", task.score]
+    return Panel(title="Size and speed", text=text, header=header, rows=rows)
 
 
 def curves_panel(rows: Rows, title: str = "Curves") -> Panel:

@@ -112,8 +112,12 @@ class RunFolder:
             if file.is_file():
                 shutil.copymode(self._log, file)  # safetensors makes its files readable by their owner alone
                 publish(file, file)
-        shutil.rmtree(self.student, ignore_errors=True)
-        draft.rename(self.student)
+        if not self.student.exists():
+            draft.rename(self.student)
+            return
+        for file in draft.iterdir():  # one by one, so that there is never no student
+            file.replace(self.student / file.name)
+        draft.rmdir()
 
 
 @contextmanager

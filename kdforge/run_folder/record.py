@@ -36,18 +36,22 @@ def read_json(path: Path) -> dict[str, Any] | None:
         return None
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged, or is not kdforge's: {error!r}.") from error
+    refuse_newer(version, path.parent)
+    return content
+
+
+def refuse_newer(version: int, path: Path) -> None:
     if version > FORMAT:
         raise UserError(
-            f"{path.parent} was written by a newer kdforge: its format is {version}, and this version reads up to "
+            f"{path} was written by a newer kdforge: its format is {version}, and this version reads up to "
             f"{FORMAT}. Upgrade kdforge."
         )
-    return content
 
 
 def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
     problems = Problems()
     for key, old, new in _differences(before, now):
-        if not (key.endswith(_FREE_TO_CHANGE) or key in ("report", "trackers")):
+        if not (key.endswith(_FREE_TO_CHANGE) or key in ("report", "trackers") or key.partition(".")[0] == "export"):
             problems.add(key, f"the run began with {old}, and now has {new}. Undo that, or start a new run.")
     problems.raise_any()
 

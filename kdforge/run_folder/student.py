@@ -9,6 +9,7 @@ from kdforge.console import Console
 from kdforge.errors import UserError, in_file
 from kdforge.parts.models import ModelContext, Student
 from kdforge.parts.task import Task
+from kdforge.parts.transform import TransformContext
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Source
@@ -18,7 +19,7 @@ from kdforge.run_folder.record import read_json
 ORIGIN_FILE = "kdforge.json"
 
 
-def origin_of(student: Student, recipe: Recipe, classes: list[str]) -> dict[str, Any]:
+def origin_of(student: Student, recipe: Recipe, classes: list[str], choices: list[Any]) -> dict[str, Any]:
     """A student that came from an earlier run keeps that run's origin, so it doesn't need that run's folder."""
     earlier = student.origin or {"student": recipe.student.to_table(), "transforms": [], "plugins": []}
     return {
@@ -27,8 +28,14 @@ def origin_of(student: Student, recipe: Recipe, classes: list[str]) -> dict[str,
         "student": earlier["student"],
         "transforms": earlier["transforms"]
         + [p.to_table() for stage in recipe.stages for p in stage.transforms.values()],
+        "choices": _choices(earlier) + choices,
         "plugins": earlier["plugins"] + [str(file) for file in recipe.plugins],
     }
+
+
+def _choices(origin: dict[str, Any]) -> list[Any]:
+    """What each transform chose, which is nothing where none is recorded."""
+    return origin.get("choices") or [None] * len(origin["transforms"])
 
 
 def student_folder(path: Path) -> Path:
@@ -57,8 +64,8 @@ def load_student(path: Path, console: Console) -> tuple[Student, Task, list[str]
         task, part, *transforms = (resolver.part(kind, kind, table) for kind, table in wanted)
         resolver.problems.raise_any()
         student: Student = part.build(ModelContext(origin["classes"], console, saved=folder))
-        for transform in transforms:
-            transform.build(student)
+        for transform, chosen in zip(transforms, _choices(origin), strict=True):
+            transform.build(student, TransformContext(console, chosen))
     try:
         student.load(folder)
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:

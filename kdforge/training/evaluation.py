@@ -54,3 +54,12 @@ class Evaluation:
                 return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
             return hardware.on_main(compute)
+
+
+def calibrate_student(job: Job) -> dict[str, float]:
+    """Fit the student's confidence on the validation set, and change the student by it."""
+    calibration = job.task.calibration(job.student, job.data)
+    Evaluation(job)(final=True, observers=[calibration])
+    metrics = job.hardware.on_main(calibration.compute)
+    calibration.apply(metrics)
+    return metrics

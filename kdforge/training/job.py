@@ -1,6 +1,7 @@
 """Builds a recipe's parts and tries them together, so that mistakes show before any long work."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Console
-from kdforge.errors import Problems, UserError, dotted, suggest
+from kdforge.deploy.exporting import check_export
+from kdforge.errors import Problems, UserError, dotted, suggest, under
 from kdforge.measure.cost import cost_of
 from kdforge.measure.scores import Scores
 from kdforge.parts.data import DataContext, Dataset, Split
@@ -30,10 +32,12 @@ from kdforge.training.hardware import Hardware
 from kdforge.training.objective import Objective, call, instantiate
 from kdforge.training.optimizer import frozen_modules
 from kdforge.training.reads import Examples, Reads
+from kdforge.training.transforms import try_transforms
 from kdforge.views.loader import Loader
-from kdforge.views.order import Order, view_of
+from kdforge.views.order import Order, in_chunks, view_of
 
 _EXAMPLE_ROWS = 4
+_SAMPLE_BATCH = 16
 _LEAST_RELATIONAL_BATCH = 32
 
 
@@ -84,6 +88,12 @@ class Job:
     def cost(self, model: Model) -> dict[str, float]:
         (sample,) = Loader(self.data.val, self.hardware.device, workers=0).load_one(np.arange(1), [model.input_form])
         return cost_of(model, sample, self.task.predicts_from)
+
+    def sample_batches(self, count: int, device: torch.device) -> Iterator[Any]:
+        """Small batches of the student's inputs, from all over the training set, unmixed."""
+        split, loader = self.split, Loader(self.split.unmixed(), device, workers=0)
+        rows = np.random.default_rng(0).permutation(len(split))[: count * _SAMPLE_BATCH]
+        return (loader.load_one(chunk, [self.student.input_form])[0] for chunk in in_chunks(rows, _SAMPLE_BATCH))
 
     def costs(self) -> dict[str, dict[str, float]]:
         return ({"teacher": self.teacher_cost} if self.teacher_cost else {}) | {"student": self.cost(self.student)}
@@ -166,6 +176,9 @@ class Job:
         for observer in (Scores(self.task), *self.reporters()):
             with problems.under(), examples.trying(observer, self.evaluation_reads) as outputs, torch.no_grad():
                 observer.update(*outputs, targets)
+        if self.recipe.calibrate:
+            with problems.under("calibrate"):
+                self.task.calibration(self.student, self.data)
         for number, stage in enumerate(self.recipe.stages):
             with problems.under(dotted("stage", number) if len(self.recipe.stages) > 1 else "train"):
                 self._check_stage(stage)
@@ -195,7 +208,7 @@ class Job:
 
     def supervising(self, model: Student, split: Split, recipe: Recipe) -> "Job":
         """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
-        recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=())
+        recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=(), calibrate=False)
         job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model, _loaders=self._loaders)
         job.dry_run()
         return job
@@ -228,6 +241,10 @@ def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: P
         model.most_at_once = min([model.block, *(stage.train.micro_batch or model.block for stage in recipe.stages)])
     job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)
     job.dry_run()
+    if recipe.export:
+        with under("export"):
+            check_export(job, recipe.export)
+    hardware.on_main(lambda: try_transforms(job))
     if teacher and not any(present(keys) for reads in job.stage_reads for keys in reads.teacher):
         console.warn("no loss reads the teacher, so the student learns from the labels alone.")
     if job.evaluation_reads.student.get("logits") and not any("logits" in reads.student for reads in job.stage_reads):

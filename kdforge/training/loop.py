@@ -22,6 +22,7 @@ from kdforge.training.optimizer import frozen_modules, rate_factor
 from kdforge.training.signals import interrupt, signals_held
 from kdforge.training.step import Batch, Step
 from kdforge.training.tally import ADVICE, Tally
+from kdforge.training.transforms import apply_transforms
 from kdforge.views.loader import Request
 from kdforge.views.order import view_of
 
@@ -41,10 +42,13 @@ class Position:
     unlogged: list[list[float]] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
     log_bytes: int = 0
+    choices: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "store": 0.0})
 
     def next_stage(self) -> "Position":
-        return Position(stage=self.stage + 1, epoch=self.epoch, step=self.step, seconds=self.seconds)
+        return Position(
+            stage=self.stage + 1, epoch=self.epoch, step=self.step, seconds=self.seconds, choices=self.choices
+        )
 
 
 def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
@@ -67,18 +71,12 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
         if number > position.stage:
             position, tensors = position.next_stage(), {}
         job.hardware.seed(job.recipe.seed, "stage", number)
-        apply_transforms(stage, job)
+        apply_transforms(job, number, position.choices)
         if number == position.stage:
             name = f"{title}, stage {number + 1}" if len(job.recipe.stages) > 1 else title
             with _frozen(job, stage) as held:
                 StageRun(job, folder, evaluation, position, held, learned).run(tensors, name)
     return position
-
-
-def apply_transforms(stage: Stage, job: Job) -> None:
-    for transform in stage.transforms.values():
-        transform.build(job.student)
-        job.student.to(job.hardware.device)
 
 
 @contextmanager

@@ -101,3 +101,8 @@ def kdforge_evaluators() -> dict[str, str]:
 @hookimpl
 def kdforge_tasks() -> dict[str, str]:
     return _lazy("tasks", classification="classification:Classification")
+
+
+@hookimpl
+def kdforge_transforms() -> dict[str, str]:
+    return _lazy("transforms", prune="prune:prune", quantize="quantize:quantize")

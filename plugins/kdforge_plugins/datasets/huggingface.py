@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
-from kdforge import UserError, cache_folder, digest, suggest
+from kdforge import UserError, cache_folder, digest, require, suggest
 from kdforge_plugins.datasets.base import ImageDataset
 from kdforge_plugins.datasets.files import files_under, is_image
 from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
-from kdforge_plugins.extras import require
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.sources import Source, stamp_of
 

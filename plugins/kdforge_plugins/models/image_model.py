@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -45,16 +45,16 @@ class ImageModel(Student):
         self.set_form(network.form)
         calls, output = network.trace()
         classifier = anatomy.find_classifier(calls, output) or network.classifier()
-        self._classifier_path, self._embedding_path = classifier.path, anatomy.find_embedding(calls, classifier)
+        self.classifier_path, self._embedding_path = classifier.path, anatomy.find_embedding(calls, classifier)
         # A softmax at the end is skipped; pooling after the classifier, or a second classifier, is not.
         scores = classifier.result.flatten(1)
         self._ends_in_classifier = scores.shape == output.shape and any(
             torch.allclose(output, form, atol=1e-6)
             for form in (scores, scores.softmax(1), scores.log_softmax(1), scores.sigmoid())
         )
-        self._laid_out()
+        self.lay_out()
 
-    def _laid_out(self) -> None:
+    def lay_out(self) -> None:
         if self.network.takes_channels_last:
             self.to(memory_format=torch.channels_last)
 
@@ -67,7 +67,7 @@ class ImageModel(Student):
 
     @property
     def classifier(self) -> Any:
-        return self.head[1] if self.head else self.net.get_submodule(self._classifier_path)
+        return self.head[1] if self.head else self.net.get_submodule(self.classifier_path)
 
     def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
         """A new classifier, which starts from these `rows` of the old one if any are given."""
@@ -78,14 +78,14 @@ class ImageModel(Student):
         self.network.reset_classifier(count)
         if self.head:
             self.head[1] = nn.Linear(old.in_features, count)
-            self.net.get_submodule(self._classifier_path).requires_grad_(False)
+            self.net.get_submodule(self.classifier_path).requires_grad_(False)
         if rows and self._ends_in_classifier:
             with torch.no_grad():
                 for name, parameter in self.classifier.named_parameters():
                     kept = getattr(old, name)
                     parameter.zero_() if kept is None else parameter.copy_(kept[rows])
         self.classes = classes
-        self._laid_out()
+        self.lay_out()
 
     def add_embedding_head(self, width: int) -> None:
         if not self._ends_in_classifier:
@@ -104,12 +104,15 @@ class ImageModel(Student):
         """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from."""
         if isinstance(inputs, dict):
             inputs = on_device.resampled(inputs, self.input_form, self._fill)
+        return self.from_pixels(torch.addcmul(self._shift, inputs, self._scale).permute(0, 3, 1, 2), wanted)
+
+    def from_pixels(self, pixels: Tensor, wanted: Collection[str]) -> Outputs:
+        """`pixels`: (B, channels, H, W), normalised."""
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
         paths = {name: self.stage_paths.get(name, name) for name in names}
         self._watch(paths.values())
-        pixels = torch.addcmul(self._shift, inputs, self._scale).permute(0, 3, 1, 2)  # type: ignore[arg-type]
         output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
-        seen, self._seen = self._seen, {}
+        seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
         logits = seen["<logits>"].flatten(1) if self._ends_in_classifier else output
         if self.head:
@@ -124,7 +127,7 @@ class ImageModel(Student):
         self._wanted_paths = {"<embedding>", "<logits>", *paths}
         for key, path in {
             "<embedding>": self._embedding_path,
-            "<logits>": self._classifier_path,
+            "<logits>": self.classifier_path,
             **{p: p for p in paths},
         }.items():
             try:
@@ -160,13 +163,29 @@ class ImageModel(Student):
 
     def prepare_frozen(self, dtype: torch.dtype) -> None:
         folding.fold_batch_norms(self.network, watched={module for _, module in self._hooks})
-        self._laid_out()
+        self.lay_out()
         if self._scale.is_cpu:
             folding.unfuse_biased_attention(self.net)
         folding.cast_weights(self.net, dtype)
 
     def heads(self) -> list[nn.Module]:
-        return [self.head or self.classifier]
+        return [self.head or self.classifier, *self._beside().values()]
+
+    def _beside(self) -> dict[str, nn.Module]:
+        """What is learned outside the network: an embedding head, and what transforms add."""
+        return {name: module for name, module in self.named_children() if module is not self.net}
+
+    def scale_logits(self, factor: float) -> None:
+        """In the classifier's own weights, so that it holds wherever they go."""
+        if not self._ends_in_classifier:
+            raise UserError(f"{self.name} doesn't end in a single linear classifier, so its logits can't be scaled.")
+        with torch.no_grad():
+            for parameter in self.classifier.parameters():
+                parameter *= factor
+
+    def exportable(self, wanted: Sequence[str]) -> nn.Module:
+        model = copy.deepcopy(self).to("cpu", memory_format=torch.contiguous_format).requires_grad_(False)
+        return _Exportable(model, wanted).eval()
 
     def module_at(self, path: str) -> nn.Module:
         return self.net.get_submodule(path)
@@ -176,11 +195,12 @@ class ImageModel(Student):
 
     def save(self, folder: Path) -> None:
         """`model.safetensors` is the plain network; an embedding head is folded into it, and kept in a file beside."""
+        for name, module in self._beside().items():
+            save_model(module, str(folder / f"{name}.safetensors"))
         if self.head:
-            save_model(self.head, str(folder / "head.safetensors"))
             self._fold_head()
         config = self.network.write(folder, self.classes or [])
-        self._laid_out()
+        self.lay_out()
         config |= {"classes": self.classes, "preprocessing": asdict(self.input_form)}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -188,14 +208,25 @@ class ImageModel(Student):
     def _fold_head(self) -> None:
         head: Any = self.head
         embed, classify = copy.deepcopy(head).double()
-        folded: Any = self.net.get_submodule(self._classifier_path)
+        folded: Any = self.net.get_submodule(self.classifier_path)
         folded.weight.copy_((classify.weight @ embed.weight).view_as(folded.weight))
         folded.bias.copy_(classify(embed.bias))
 
     def load(self, folder: Path) -> None:
         self.network.read(folder)
-        if self.head:
-            load_model(self.head, folder / "head.safetensors")
+        for name, module in self._beside().items():
+            load_model(module, folder / f"{name}.safetensors")
         device = self._scale.device
         self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
         self.to(device)
+
+
+class _Exportable(nn.Module):
+    def __init__(self, model: ImageModel, wanted: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._wanted = model, wanted
+        model._watch(())
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor | None, ...]:
+        outputs = self.model.from_pixels(pixels, ())
+        return tuple(outputs.get(name) for name in self._wanted)

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from kdforge import UserError
-from kdforge_plugins.extras import require
+from kdforge import UserError, require
 from kdforge_plugins.images.form import ImageForm, Interpolation
 from kdforge_plugins.models.network import Family, Network, downloading, imagenet_namings, read_config
 from kdforge_plugins.models.student import ImageStudent

@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import TypeAdapter
 from torch import Tensor
 
-from kdforge import Console, Dataset, Outputs, Reporter, Split, Targets, Task, UserError
+from kdforge import Calibration, Console, Dataset, Outputs, Reporter, Split, Student, Targets, Task, UserError
 from kdforge_plugins.datasets.files import images_under
+from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment
+from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import File, Picture, Source
 from kdforge_plugins.images.split import ImageSplit
 from kdforge_plugins.tasks.class_report import ClassReport
+from kdforge_plugins.tasks.temperature import Temperature
 from kdforge_plugins.tasks.template import recipe_for
 
 
@@ -48,6 +52,20 @@ class Classification(Task):
 
     def reporters(self, data: Dataset) -> list[Reporter]:
         return [ClassReport(data)]
+
+    def calibration(self, student: Student, data: Dataset) -> Calibration:
+        return Temperature(student, data)
+
+    def exported_inputs(self, form: ImageForm, inputs: Any) -> dict[str, Tensor]:
+        if isinstance(inputs, dict):
+            inputs = on_device.resampled(
+                inputs, form, next(iter(inputs.values())).new_tensor(form.fill, dtype=torch.float32)
+            )
+        mean, std = (torch.tensor(values, device=inputs.device) for values in (form.mean, form.std))
+        return {"pixels": ((inputs / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()}
+
+    def input_form(self, preprocessing: dict[str, Any]) -> ImageForm:
+        return TypeAdapter(ImageForm).validate_python(preprocessing)
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         return recipe_for(data, data_table, hardware, console)

@@ -1,0 +1,33 @@
+"""`kdforge export`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from kdforge.commands.finished import scoring_job
+from kdforge.commands.run import PathLike
+from kdforge.console import Console
+from kdforge.deploy.recording import export_run
+from kdforge.recipe.options import validate
+from kdforge.recipe.schema import Export
+from kdforge.run_folder.student import load_student
+
+
+def export(
+    folder: PathLike,
+    *,
+    format: str = Export.format,
+    int8: bool = False,
+    embedding: bool = False,
+    max_drop: float = Export.max_drop,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Write a finished run's student as one checked file, as `kdforge export` does. Returns its path."""
+    settings = Export(
+        **validate(Export, {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop})
+    )
+    console, path = Console(quiet), Path(folder)
+    student, _, classes = load_student(path, console)
+    with closing(scoring_job(path, student, classes, data, console, with_training=int8 or student.quantised)) as job:
+        return export_run(job, settings, path, None if out is None else Path(out))

@@ -1,0 +1,1 @@
+"""From a trained student to one file that runs without kdforge."""

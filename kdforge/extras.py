@@ -1,0 +1,16 @@
+"""Heavy libraries are optional."""
+
+from importlib import import_module
+from typing import Any
+
+from kdforge.errors import UserError
+
+
+def require(module: str, extra: str, key: str = "use") -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        package = (error.name or module).partition(".")[0]
+        raise UserError(
+            f'needs the {package} package. Install kdforge with its "{extra}" extra, or run: pip install {package}', key
+        ) from error

@@ -1,0 +1,1 @@
+"""Changes to the student at a stage's start."""
