@@ -309,7 +309,7 @@ def test_shipped_recipes_run_shrunk(images, path):
     assert text.startswith(f"# kdforge run {path.stem}")
     tables = tomllib.loads(text)
     shrunk = {
-        "data.limit": 16,
+        "data.limit": 24 if "calibrate" in tables else 16,
         "data.validation": "auto",
         "train.batch_size": 8,
         "train.epochs": 1,

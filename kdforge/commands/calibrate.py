@@ -11,7 +11,7 @@ from kdforge.report.page import replace_panel
 from kdforge.report.run_report import metrics_panel
 from kdforge.run_folder.folder import RunFolder
 from kdforge.run_folder.student import load_student
-from kdforge.training.evaluation import calibrate_student
+from kdforge.training.evaluation import Evaluation, calibrate_student
 
 
 def calibrate(folder: PathLike, *, data: PathLike | None = None, quiet: bool = False) -> dict[str, float]:
@@ -25,7 +25,7 @@ def calibrate(folder: PathLike, *, data: PathLike | None = None, quiet: bool = F
         metrics = calibrate_student(job)
         run.save_student(student, student.origin or {})
         if result := run.read("result.json"):
-            result["metrics"] |= metrics
+            result["metrics"] |= metrics | (Evaluation(job)(final=True) if data is None else {})
             run.write("result.json", result)
             replace_panel(path, metrics_panel(result))
         if exported := run.read("exports.json"):

@@ -10,7 +10,7 @@ _DOMAIN = "kdforge"
 
 def with_int8_range(tensor: Tensor, low: float, high: float) -> Tensor:
     """Inside an ONNX export, mark this tensor to be quantised over this range, which must include zero."""
-    attributes = {"low": low, "high": high}
+    attributes: dict[str, Any] = {"low": low, "high": high}
     return torch.onnx.ops.symbolic(
         f"{_DOMAIN}::Range", [tensor], attributes, dtype=tensor.dtype, shape=tensor.shape, version=1
     )

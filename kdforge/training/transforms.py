@@ -1,11 +1,13 @@
 """Applies a stage's transforms: the first process chooses, and everyone else repeats its choice."""
 
 import copy
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kdforge.deploy.exporting import runtime_ms
+from kdforge.errors import UserError
 from kdforge.parts.models import Student
 from kdforge.parts.transform import TransformContext
 from kdforge.recipe.schema import Part
@@ -35,7 +37,13 @@ def try_transforms(job: "Job") -> None:
     parts = transforms_of(job, len(job.recipe.stages))
     student: Student = copy.deepcopy(job.student) if parts else job.student
     for part in parts:
-        part.build(student, _context(job, trial=True))
+        chosen = part.build(student, _context(job, trial=True))
+        try:
+            json.dumps(chosen)
+        except TypeError:
+            raise UserError(
+                "should change the student in place, and return plain values or nothing.", part.key
+            ) from None
         student.to(job.hardware.device)
 
 

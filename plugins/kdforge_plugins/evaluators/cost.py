@@ -16,4 +16,5 @@ class Cost(Evaluator):
         """It needs no outputs."""
 
     def compute(self) -> dict[str, float]:
-        return {f"{role}.{name}": value for role, cost in self._costs().items() for name, value in cost.items()}
+        costs = self._costs().items()  # an exported file's multiply-adds can't be counted, and come as 0
+        return {f"{role}.{name}": value for role, cost in costs for name, value in cost.items() if value}

@@ -102,9 +102,8 @@ class ImageModel(Student):
 
     def forward(self, inputs: Tensor | dict[str, Tensor], wanted: Collection[str] = ()) -> Outputs:
         """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from."""
-        if isinstance(inputs, dict):
-            inputs = on_device.resampled(inputs, self.input_form, self._fill)
-        return self.from_pixels(torch.addcmul(self._shift, inputs, self._scale).permute(0, 3, 1, 2), wanted)
+        image = on_device.resampled(inputs, self.input_form, self._fill) if isinstance(inputs, dict) else inputs
+        return self.from_pixels(torch.addcmul(self._shift, image, self._scale).permute(0, 3, 1, 2), wanted)
 
     def from_pixels(self, pixels: Tensor, wanted: Collection[str]) -> Outputs:
         """`pixels`: (B, channels, H, W), normalised."""
@@ -184,7 +183,7 @@ class ImageModel(Student):
                 parameter *= factor
 
     def exportable(self, wanted: Sequence[str]) -> nn.Module:
-        model = copy.deepcopy(self).to("cpu", memory_format=torch.contiguous_format).requires_grad_(False)
+        model = copy.deepcopy(self).cpu().to(memory_format=torch.contiguous_format).requires_grad_(False)
         return _Exportable(model, wanted).eval()
 
     def module_at(self, path: str) -> nn.Module:

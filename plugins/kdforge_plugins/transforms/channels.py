@@ -93,7 +93,7 @@ def _change(student: ImageModel, group: Any) -> Tensor:
     """Removing a channel is zeroing it in every layer that reads it."""
     change = next(student.parameters()).new_zeros(len(group[0].idxs))
     for module, item in _readers(group):
-        weight = (student.head[0] if student.head and module is _own_classifier(student) else module).weight
+        weight: Any = (student.head[0] if student.head and module is _own_classifier(student) else module).weight
         if weight.grad is not None and getattr(module, "groups", 1) == 1:
             by_channel = (weight.detach() * weight.grad).transpose(0, 1).flatten(1).sum(1)
             change.index_add_(0, torch.tensor(item.root_idxs, device=change.device), by_channel[item.idxs])

@@ -71,7 +71,7 @@ def prune(
     if context.trial:
         return None
     share, reached = _least_share(lambda share: measured(pruned(share)), goal, best, 6 if latency_ms else 10, context)
-    old_width = student.net.get_submodule(student.classifier_path).weight.shape[1]
+    old_width = _classifier_width(student)
     ranking.remove(student, share)
     _note_width(student, old_width)
     student.lay_out()
@@ -97,10 +97,14 @@ def _least_share(
     return high, reached
 
 
+def _classifier_width(student: ImageModel) -> int:
+    return student.net.get_parameter(f"{student.classifier_path}.weight").shape[1]
+
+
 def _note_width(student: ImageModel, old: int) -> None:
     """timm keeps the classifier's width in the modules above it too, and makes new classifiers from that."""
     names = student.classifier_path.split(".")
-    new = student.net.get_submodule(student.classifier_path).weight.shape[1]
+    new = _classifier_width(student)
     for module in (student.net.get_submodule(".".join(names[:depth])) for depth in range(len(names))):
         vars(module).update({name: new for name in _WIDTHS if vars(module).get(name) == old})
 
