@@ -1,11 +1,12 @@
 """An epoch on stored outputs, against a bare PyTorch loop that trains the student on tensors already in memory.
 
 The two take turns in one process, so that both get the same allocator and the same noise. kdforge's epoch repeats a
-view, and includes loading it, four losses, logging and the checkpoint.
+view, and includes loading it, four losses, logging and the checkpoint. Argument: the images, a multiple of 64.
 """
 
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ from common import DEVICE, NATIVE_BF16, ON_GPU, STUDENT, hardware, print_header,
 import kdforge
 from kdforge.training.loop import StageRun
 
-IMAGES = 3968 if ON_GPU else 640
+IMAGES = int(sys.argv[1]) if sys.argv[1:] else 3968 if ON_GPU else 640
 
 
 def bare_epoch(size: int):
@@ -67,5 +68,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KDFORGE_CACHE"] = f"{scratch}/cache"
         write_images(Path(scratch, "data"), IMAGES, val=64)
-        measure(Path(scratch), 64, turns=9)
+        measure(Path(scratch), 64, turns=max(3, 6000 // IMAGES))
         measure(Path(scratch), 224, turns=3)

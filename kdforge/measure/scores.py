@@ -45,7 +45,7 @@ def paired_difference(ours: np.ndarray, theirs: np.ndarray) -> Difference:
     """From scores of (seeds, samples), or of (samples,) for a model that no seed changes. Needs two samples.
 
     The interval covers both other seeds and other samples: it is that of a two-way analysis of variance with both as
-    random effects (Hillis 2007). With one seed it can cover only other samples.
+    random effects. With one seed it can cover only other samples.
     """
     from scipy.special import stdtrit
 

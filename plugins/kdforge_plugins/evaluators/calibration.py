@@ -13,7 +13,7 @@ BINS = 15
 class Calibration(EachModel):
     """The expected calibration error, `ece`, for the student and the teacher.
 
-    It is the mean gap between confidence and accuracy, over equally wide bins of confidence (Guo et al. 2017).
+    It is the mean gap between confidence and accuracy, over equally wide bins of confidence.
     """
 
     lower_is_better = ("student.ece", "teacher.ece")

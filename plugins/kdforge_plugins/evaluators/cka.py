@@ -6,7 +6,7 @@ from kdforge_plugins.evaluators.embeddings import OnEmbeddings
 class Cka(OnEmbeddings):
     """Linear centred kernel alignment, `cka.linear`, between the student's and the teacher's embeddings.
 
-    It is 1 for embeddings that differ only by a rotation, a shift and a scale (Kornblith et al. 2019). Needs no labels.
+    It is 1 for embeddings that differ only by a rotation, a shift and a scale. Needs no labels.
     """
 
     def measure(self, student: Tensor, teacher: Tensor) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al. 2017)."""
+"""Calibrates confidence by dividing the logits by one number."""
 
 import math
 

@@ -29,7 +29,7 @@ def _round(values: Tensor) -> Tensor:
 class Rounding(nn.Module):
     """Hooks into a model. `tensors` lists, for each rounded activation, its places and its first range.
 
-    Each end of a range is learned as a factor, so that one learning rate suits all of them (after Esser et al. 2020).
+    Each end of a range is learned as a factor, so that one learning rate suits all of them.
     """
 
     def __init__(self, model: nn.Module, net: nn.Module, tensors: list[dict[str, Any]]) -> None:
