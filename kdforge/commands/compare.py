@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,8 @@ def compare(
     named: dict[str, Recipe] = {}
     for recipe in (load_recipe(each, data, overrides) for each in recipes):
         stem = Path(recipe.source).stem
-        named[next(name for name in (stem, *(f"{stem}-{n + 2}" for n in range(len(named)))) if name not in named)] = (
-            recipe
-        )
+        names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+        named[next(name for name in names if name not in named)] = recipe
     return _compare(named, seeds, out, processes, quiet)
 
 
