@@ -46,7 +46,7 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             *line("# limit = 500", "uncomment for a quick trial"),
             "",
             "[augment]",
-            *line(f"views = {8 if on_gpu else 2}", "the teacher runs once a view; more views augment more"),
+            *line(f"views = {8 if on_gpu else 4}", "the teacher runs once a view; more views augment more"),
             *line("flip = true", "set false if mirroring changes the class, as with text"),
             "",
             "[teacher]",
