@@ -21,7 +21,7 @@ _NOT_CURVES = ("step", "epoch", "stage", "final")
 def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str, Any], panels: Sequence[Panel]) -> None:
     listing = Panel(title="Recipe", listing=tomli_w.dumps(recipe.to_table()))
     every = [cost_panel(task, result, {}), curves_panel(read_log(folder)), *panels, metrics_panel(result), listing]
-    write_page(folder, f"kdforge run: {Path(recipe.source).stem}", _verdict(recipe, task, result), every)
+    write_page(folder, f"kdforge run: {folder.resolve().name}", _verdict(recipe, task, result), every)
 
 
 def _verdict(recipe: Recipe, task: Task, result: dict[str, Any]) -> str:
@@ -50,7 +50,7 @@ def cost_panel(task: Task, result: dict[str, Any], exports: dict[str, Any]) -> P
     costs, hardware = result["costs"], result["hardware"]
     rows = [row(f"{role}: {result['models'][role]}", cost, result["scores"][role]) for role, cost in costs.items()]
     rows += [row(name, costs["student"] | file, file["score"]) for name, file in exports.items()]
-    text = f"For one sample, in PyTorch and float32, on {hardware['name']} with {hardware['threads']} threads."
+    text = f"For one sample, in PyTorch and float32, on {hardware['name']} (threads: {hardware['threads']})."
     text += " A file is timed in its own runtime, on the CPU that exported it." if exports else ""
     header = ["Model", "Size", "Parameters", "Multiply-adds", "Latency", task.score]
     return Panel(title="Size and speed", text=text, header=header, rows=rows)
