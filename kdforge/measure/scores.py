@@ -64,4 +64,4 @@ def paired_difference(ours: np.ndarray, theirs: np.ndarray) -> Difference:
 
 def shown(task: Task, score: float | None, signed: bool = False) -> str:
     digits = 1 if task.score_scale >= 100 else 2
-    return "" if score is None else f"{round(score * task.score_scale, digits) + 0.0:{'+' * signed}.{digits}f}"
+    return "" if score is None else f"{score * task.score_scale:{'+' * signed}.{digits}f}"
