@@ -82,7 +82,7 @@ def test_a_thousand_classes_stay_small_and_folded(browser, tmp_path):
 
 def test_a_comparisons_report_opens_with_its_verdict(browser, images):
     result = kdforge.compare(recipe(images, report=True, train={"epochs": 1}), seeds=1)
-    assert opened(browser, result.folder).splitlines()[1] == result.record["verdict"]
+    assert opened(browser, result.folder).splitlines()[1] == result.record["verdict"].replace("`", "")  # set as code
 
 
 def test_a_report_needs_no_teacher_and_no_labels(images):
