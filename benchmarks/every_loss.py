@@ -36,7 +36,8 @@ def main(data: str, only: list[str]) -> None:
         return report
 
     Step.__call__ = timed_step
-    names = [name for name in Registry().names("loss") if name != "temporal_relation"]  # it needs sequences
+    for_other_tasks = ("temporal_relation", "hidden", "l1", "l1_teacher")
+    names = [name for name in Registry().names("loss") if name not in for_other_tasks]
     print(hardware())
     print_header("Beside `ce`", "Top-1", "Distance correlation", "Step, ms")
     for name, options in sorted([(name, {}) for name in names] + VARIANTS, key=lambda case: names.index(case[0])):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kdforge.files import replacing as replacing
     from kdforge.parts.data import DataContext as DataContext
     from kdforge.parts.data import Dataset as Dataset
+    from kdforge.parts.data import Facts as Facts
     from kdforge.parts.data import Split as Split
     from kdforge.parts.evaluator import Evaluator as Evaluator
     from kdforge.parts.evaluator import EvaluatorContext as EvaluatorContext
@@ -60,7 +61,7 @@ _NAMES_BY_MODULE = {
     "errors": ["RunError", "UserError", "suggest", "under"],
     "extras": ["require"],
     "files": ["cache_folder", "digest", "import_file", "replacing"],
-    "parts.data": ["DataContext", "Dataset", "Split"],
+    "parts.data": ["DataContext", "Dataset", "Facts", "Split"],
     "parts.evaluator": ["Evaluator", "EvaluatorContext"],
     "parts.loss": ["LossContext", "declare"],
     "parts.models": ["Model", "ModelContext", "Student", "Teacher"],

@@ -67,8 +67,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "predict:predict", "run a saved student on files and folders")
     folder(predict, ", or an exported .onnx file")
-    predict.add_argument("paths", metavar="PATH", nargs="+")
-    predict.add_argument("--out", "--csv", metavar="FILE", help="write the rows to a new CSV file")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="a file, a folder, or the sample itself")
+    predict.add_argument("--out", "--csv", metavar="PATH", help="a new CSV file, or a folder if predictions are files")
     as_json(predict)
 
     evaluate = command("eval", "evaluate:evaluate", "score a finished run's student")
@@ -83,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "export:export", "write the student as one checked file that runs without kdforge")
     folder(export)
     export.add_argument("--format", choices=["onnx", "pt2"], default="onnx")
-    export.add_argument("--int8", action="store_true", help="quantise it, with ranges from training images")
+    export.add_argument("--int8", action="store_true", help="quantise it, with ranges from training samples")
     export.add_argument("--embedding", action="store_true", help="add the embedding as an output")
     export.add_argument(
         "--max-drop", metavar="POINTS", type=float, default=argparse.SUPPRESS, help="most that int8 may lose"

@@ -1,6 +1,7 @@
 """The contract that every loss keeps. Check your own with `check_loss("my_loss")` in a test."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kdforge.parts.loss import LossContext, traits_of
-from kdforge.parts.outputs import Outputs, Targets
+from kdforge.parts.outputs import STAGES, Outputs, Targets
 from kdforge.recipe.options import validate
 from kdforge.recipe.schema import Part
 from kdforge.registry.registry import Registry
@@ -65,7 +66,7 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
 
         if not traits_of(factory).order_matters:
             order = torch.randperm(_BATCH)
-            shuffled = Targets(labels=targets.labels[order], indices=targets.indices[order])
+            shuffled = Targets(labels=targets.labels[order], indices=targets.indices[order], truth=targets.truth[order])
             again, _ = _run(built, _rows(student, order), _rows(teacher, order), shuffled, "on a reordered batch")
             _expect(
                 abs(again - value) <= 1e-4 * abs(value),
@@ -101,7 +102,7 @@ def _expect(holds: bool, failure: str) -> None:
 def _shaped(embedding: int, maps: list[tuple[int, int]]) -> Parts:
     parts = {"logits": 3 * torch.randn(_BATCH, _CLASSES), "embedding": torch.randn(_BATCH, embedding)}
     parts |= {f"stage{n}": torch.randn(_BATCH, width, side, side) for n, (width, side) in enumerate(maps, start=1)}
-    return parts | {"frames": torch.randn(_BATCH, 6, embedding), "prediction": torch.rand(_BATCH, 3, 8, 8)}
+    return parts | {"sequence": torch.randn(_BATCH, 6, embedding), "prediction": torch.rand(_BATCH, 3, 8, 8)}
 
 
 def _student() -> Parts:
@@ -118,7 +119,8 @@ def _teacher() -> Parts:
 
 def _targets() -> Targets:
     labels = torch.randint(_CLASSES, (_BATCH,))
-    return Targets(labels=labels.masked_fill(torch.arange(_BATCH) % 4 == 3, -1), indices=torch.arange(_BATCH))
+    labels = labels.masked_fill(torch.arange(_BATCH) % 4 == 3, -1)
+    return Targets(labels=labels, indices=torch.arange(_BATCH), truth=torch.rand(_BATCH, 3, 8, 8))
 
 
 def _rows(parts: Parts, rows: Tensor) -> Parts:
@@ -126,5 +128,6 @@ def _rows(parts: Parts, rows: Tensor) -> Parts:
 
 
 def _outputs(parts: Mapping[str, Tensor]) -> Outputs:
-    whole = {key: parts[key] for key in ("logits", "embedding", "prediction")}
-    return Outputs(**whole, features={key: part for key, part in parts.items() if key not in whole})
+    """A feature that is no stage is a sequence, whatever its name."""
+    features = defaultdict(lambda: parts["sequence"], {name: parts[name] for name in STAGES})
+    return Outputs(**{key: parts[key] for key in ("logits", "embedding", "prediction")}, features=features)

@@ -10,6 +10,7 @@ from kdforge.registry.hooks import HOOK_OF_KIND
 from kdforge.registry.registry import Registry
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
+APART = ("run", "transformers_text", "edsr", "custom_enlarger", "text", "photographs", "clips")
 SHARED_BY = 5  # an option that this many parts of a kind have is listed once
 
 
@@ -43,7 +44,7 @@ def page() -> str:
             parts[entry.kind][entry.name] = details_of(entry)
     for kind in filter(parts.get, HOOK_OF_KIND):
         rows = {name: cells_of(details["options"]) for name, details in parts[kind].items()}
-        sharing = [name for name, own in rows.items() if len(own) > SHARED_BY and name != "run"]
+        sharing = [name for name, own in rows.items() if len(own) > SHARED_BY and name not in APART]
         common = (
             [row for row in rows[sharing[0]] if all(row in rows[name] for name in sharing)]
             if len(sharing) >= SHARED_BY

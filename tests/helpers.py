@@ -18,6 +18,7 @@ from kdforge.training.job import assemble
 ROOT = Path(__file__).parent.parent
 NETS = str(Path(__file__).with_name("nets.py"))
 KDFORGE = [sys.executable, "-m", "kdforge"]
+NOT_FOR_IMAGES = ("temporal_relation", "hidden", "l1", "l1_teacher")
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
@@ -71,6 +72,12 @@ def dataset(path=None, augment=None, **options):
     """The data set that `--data path` would give."""
     tables = {"data": options, "augment": augment or {}, "student": custom("plain")}
     return load_recipe(tables, data=path).data.build(kdforge.DataContext(kdforge.Console()))
+
+
+def built(table, augment=None):
+    """The data set that this [data] table gives."""
+    tables = {"data": table, "augment": augment or {}, "student": custom("plain")}
+    return load_recipe(tables).data.build(kdforge.DataContext(kdforge.Console()))
 
 
 def command(*arguments, **options):

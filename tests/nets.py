@@ -39,3 +39,11 @@ class Tutorial(nn.Module):
     def forward(self, x):
         x = torch.relu_(self.conv2(torch.relu_(self.conv1(x))))
         return self.fc(x.view(len(x), -1)).log_softmax(1)
+
+
+def enlarger(scale):
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 3 * scale**2, 1), nn.PixelShuffle(scale))
+
+
+def doubler():
+    return enlarger(2)

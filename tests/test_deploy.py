@@ -169,3 +169,13 @@ def test_calibration_reaches_predict_and_plain_timm(run, images):
     torch.testing.assert_close(new, old / temperature)
     torch.testing.assert_close(kdforge.load(run).student.from_pixels(pixels, ()).logits, new, atol=1e-4, rtol=1e-4)
     assert "calibration.ece_after" in (run / "report.html").read_text()
+
+
+def test_a_run_stopped_during_its_export_finishes_it_on_resume(images):
+    folder = kdforge.run(recipe(images, export={"format": "pt2"})).folder
+    before = (folder / "student/model.safetensors").stat().st_mtime_ns
+    for file in ("exports.json", "exports/student.pt2"):
+        (folder / file).unlink()
+    kdforge.resume(folder)
+    assert (folder / "exports/student.pt2").exists()
+    assert (folder / "student/model.safetensors").stat().st_mtime_ns == before

@@ -275,7 +275,7 @@ def test_the_teacher_is_fine_tuned_once(images, capsys):
     assert "Reusing" not in capsys.readouterr().err
     shutil.rmtree("cache/teacher")
     assert distance(first.folder, kdforge.run(recipe(images, teacher=teacher)).folder) == 0
-    assert "Reusing the teacher fine-tuned" in capsys.readouterr().err
+    assert "Reusing the teacher trained" in capsys.readouterr().err
     kdforge.run(recipe(images, teacher=teacher, seed=4), set=["teacher.finetune.policy=augmix"])
     assert len(list(Path("cache/finetuned").iterdir())) == 2
 
@@ -344,3 +344,21 @@ def test_a_convolution_whose_result_is_used_twice_is_not_folded():
     before = teacher(inputs := pixels(teacher)).logits
     teacher.prepare_frozen(torch.float32)
     assert torch.equal(teacher(inputs).logits, before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias"), [((9, 64, 12, 12), False), ((70, 72, 7, 11), True), ((2, 64, 70, 65), False)]
+)
+def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias):
+    from kdforge_plugins.models.winograd import FasterConvolutions
+
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(shape[1], 80, 3, padding=1, bias=bias)
+    maps = torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
+    with FasterConvolutions():
+        faster = layer(maps).relu_()
+    plain, slope = layer(maps).relu_(), torch.randn_like(faster) * (faster > 1e-3)
+    assert not torch.equal(faster, plain)
+    sides = ([made, *torch.autograd.grad(made, [maps, *layer.parameters()], slope)] for made in (faster, plain))
+    for ours, theirs in zip(*sides, strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()

@@ -1,6 +1,9 @@
 """Plugins from packages and from files."""
 
 import json
+import math
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +71,24 @@ def test_the_core_imports_no_built_in_and_they_import_only_its_public_names():
     assert not [file for file in (ROOT / "kdforge").rglob("*.py") if "kdforge_plugins" in file.read_text()]
     assert not [file for file in (ROOT / "plugins").rglob("*.py") if "\nfrom kdforge." in file.read_text()]
     assert all(getattr(kdforge, name) for name in kdforge.__all__)
+
+
+def test_the_core_knows_nothing_of_any_kind_of_sample():
+    words = re.compile(r"\b(token|pixel|frame|image|video)(s|izer)?\b|\bPIL\b", re.IGNORECASE)
+    lines = (line for file in (ROOT / "kdforge").rglob("*.py") for line in file.read_text().splitlines())
+    assert not [line for line in lines if words.search(line)]
+
+
+def test_the_page_on_a_new_task_can_be_followed(capsys):
+    page = (ROOT / "docs/new_task.md").read_text()
+    Path("regression.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    Path("waves.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0])
+    make, *commands = map(shlex.split, re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0].splitlines())
+    exec(make[-1], {})
+    for _, *arguments in commands:
+        assert main(arguments) == 0
+    assert "Lead closed" in capsys.readouterr().out
+    assert kdforge.load("runs/waves").predict("0.5,0.25")[0]["value"] == pytest.approx(0.25 * math.sin(1.5), abs=0.1)
 
 
 def test_one_parts_options_are_listed(capsys):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kdforge
-from helpers import custom, distance, log, recipe, saved, weights
+from helpers import NOT_FOR_IMAGES, custom, distance, log, recipe, saved, weights
 from kdforge import RunError, UserError
 from kdforge.registry.registry import Registry
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two proc
 
 def every_loss(images):
     """20 steps of SGD. The batch of 15 splits unevenly, and so do its labelled rows and the 23 validation samples."""
-    losses = {name: {} for name in Registry().names("loss") if name != "temporal_relation"}
+    losses = {name: {} for name in Registry().names("loss") if name not in NOT_FOR_IMAGES}
     settings = {"epochs": 5, "batch_size": 15, "optimizer": "sgd", "lr": 0.01, "clip": 1.0}
     return recipe(images, loss=losses, train=settings)
 

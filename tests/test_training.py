@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kdforge
-from helpers import KDFORGE, ROOT, custom, distance, job_of, log, recipe, saved, supervised, weights
+from helpers import KDFORGE, NOT_FOR_IMAGES, ROOT, custom, distance, job_of, log, recipe, saved, supervised, weights
 from kdforge import Outputs, Targets, UserError
 from kdforge.cli import main
 from kdforge.recipe.schema import Train
@@ -197,7 +197,7 @@ def test_plain_timm_loads_the_student_and_gives_its_results(images, options):
 
 
 def test_every_loss_combines_with_stored_or_live_teachers_mixup_and_micro_batches(images):
-    losses = {name: {} for name in Registry().names("loss") if name != "temporal_relation"}
+    losses = {name: {} for name in Registry().names("loss") if name not in NOT_FOR_IMAGES}
     teacher = {"use": "timm", "model": "test_vit", "pretrained": False, "size": 64}
     settings = {"optimizer": "sgd", "lr": 1e-4, "clip": 1.0}
     tables = recipe(
@@ -301,7 +301,12 @@ def test_check_shows_shapes_and_flags_terms_but_writes_nothing(images, capsys):
     assert "rkd_distance, rkd_angle would see only 8 samples" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.stem)
+OF_OTHER_TASKS = ("bert", "clips", "super_resolution")  # run with their tasks' tests
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in sorted(ROOT.glob("recipes/*.toml")) if p.stem not in OF_OTHER_TASKS], ids=lambda path: path.stem
+)
 def test_shipped_recipes_run_shrunk(images, path):
     import tomllib
 
@@ -359,11 +364,11 @@ def test_relation_is_the_pearson_correlation_without_self_pairs(neighbours, tole
 
 
 def test_resizing_on_the_device_learns_what_the_loader_does(images, monkeypatch):
-    from kdforge_plugins.datasets.base import ImageDataset
+    from kdforge_plugins.datasets.image_set import ImageDataset
 
-    folders, split = [], ImageDataset._split
+    folders, split = [], ImageDataset.split_of
     for flag in (False, True):
-        monkeypatch.setattr(ImageDataset, "_split", lambda *given, flag=flag: replace(split(*given), for_device=flag))
+        monkeypatch.setattr(ImageDataset, "split_of", lambda *given, flag=flag: replace(split(*given), for_device=flag))
         tables = recipe(images, train={"optimizer": "sgd", "micro_batch": 8, "lr": 1e-3})
         folders.append(kdforge.run(tables, set=["teacher.cache=false"]).folder)
     assert 0 < distance(*folders) < 1e-3

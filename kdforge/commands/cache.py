@@ -13,7 +13,7 @@ from kdforge.files import cache_folder
 
 # Only these are kdforge's: KDFORGE_CACHE may name a folder that holds other things too.
 _WITH_ENTRIES = {"teacher": ("teacher outputs", "about.json"), "finetuned": ("fine-tuned teacher", "run.json")}
-_WHOLE = {"fitted": "fitted probes", "scans": "checked images", "downloads": "data sets"}
+_WHOLE = {"fitted": "fitted probes", "scans": "checked files", "downloads": "data sets"}
 
 
 def cache(action: str = "list", entries: list[str] | None = None, as_json: bool = False) -> None:

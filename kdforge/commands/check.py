@@ -54,7 +54,7 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
     machine = f"on this {hardware.device.type} in {hardware.precision}"
-    besides = ", besides fine-tuning the teacher" if adaptation.skipped_training else ""
+    besides = ", besides training the teacher" if adaptation.skipped_training else ""
     console.say(f"Time: about {duration(seconds)} {machine}, from an empty store{besides}.")
     # A checkpoint holds the weights and two moments, and two checkpoints exist while one replaces the other.
     console.say(f"Disk: {stored / 1e6:,.1f} MB of teacher outputs, and about {7 * weights / 1e6:,.0f} MB for the run.")
@@ -71,7 +71,7 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     live_forms = feed.live_forms()
     teacher_seconds, teacher = _timed(job, lambda: feed.outputs(rows, loader.load_one(rows, live_forms), [len(rows)]))
     load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [job.student.input_form]))
-    batch = Batch(inputs, [len(rows)], teacher, job.split.targets(rows, 0).to(job.hardware.device))
+    batch = Batch(inputs, [len(rows)], teacher, job.split.batch_targets(rows, 0).to(job.hardware.device))
     objective, _ = job.objective(stage, job.examples(job.split)[0])
     _show_terms(job, stage, objective, reads, batch)
 

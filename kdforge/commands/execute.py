@@ -28,8 +28,8 @@ from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.report.run_report import write_run_report
 from kdforge.run_folder.folder import RunFolder, new_folder
-from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_changed_recipe
-from kdforge.run_folder.student import origin_of
+from kdforge.run_folder.record import FORMAT, awaits_export, refuse_changed_contents, refuse_changed_recipe
+from kdforge.run_folder.student import load_student, origin_of
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.frozen import weights_digest
 from kdforge.training.evaluation import Evaluation, calibrate_student
@@ -63,10 +63,11 @@ def execute(
         if out is not None:  # claimed first, so that a taken folder is refused before any slow work
             folder = stack.enter_context(RunFolder.claim(Path(out), hardware, resume))
         record = folder.read("run.json") if folder else None
+        finished = folder.read("result.json") if folder and record else None
         if folder and record:
             with in_file(resolved.source):
                 refuse_changed_recipe(as_resolved_today(record["recipe"]), resolved.to_table())
-            if finished := folder.read("result.json"):
+            if finished and not awaits_export(folder.path):
                 say_finished(folder.path, quiet or not summary)
                 return folder.path, finished
             hardware.precision = record["precision"]
@@ -85,11 +86,13 @@ def execute(
             folder.describe({"recipe": resolved.to_table(), "contents": contents, "precision": hardware.precision})
             folder.write_recipe(resolved.to_table())
             try:
-                result = _distil(job, folder, started)
+                result = finished or _distil(job, folder, started)
             except UserError:
                 folder.give_up_if_untrained()
                 raise
-        if summary:
+        if finished:
+            job.student = load_student(folder.path, job.console)[0].to(hardware.device)
+        elif summary:
             show_result(job, result, folder.student)
         if resolved.export:
             with in_file(resolved.source), under("export"):
@@ -111,7 +114,7 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     scores, reporters = Scores(job.task), job.reporters()
     metrics = Evaluation(job)(final=True, observers=[scores, *reporters]) | calibrated
     folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
-    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data.classes, position.choices))
+    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data, position.choices))
     settings = job.recipe.stages[-1].train
     models: dict[str, Any] = {"teacher": job.teacher, "student": job.student}
     result = {

@@ -31,7 +31,7 @@ def init(data: PathLike, set: Overrides = ()) -> None:
     table = {"use": part.use, "path": path.as_posix()} | {
         k: v for k, v in resolver.source.tables["data"].items() if k != "path"
     }
-    text = task.build().template(dataset, tomli_w.dumps(table), Hardware().describe(), console)
+    text = task.build(dataset.facts).template(dataset, tomli_w.dumps(table), Hardware().describe(), console)
 
     stem = re.sub(r"[^\w-]+", "_", path.resolve().stem).strip("_-") or "recipe"
     for number in count(1):

@@ -31,13 +31,17 @@ class Predictor:
         self._console = console
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with torch.random.fork_rng(devices=[]):
-            self.student, self._task, self.classes = open_student(Path(folder), console)
+            self.student, self.task, self.classes = open_student(Path(folder), console)
         self.student.to(self._device)
 
     def predict(self, items: Any) -> list[dict[str, Any]]:
         """A row for each sample. `items` is a file, a folder, a sample in memory, or a list of those."""
-        batches = self._outputs(items, self._task.predicts_from)
-        return [row for names, outputs in batches for row in self._task.predictions(names, outputs, self.classes)]
+        return list(self.each(items))
+
+    def each(self, items: Any) -> Iterator[dict[str, Any]]:
+        """The same rows, made as they are asked for."""
+        for names, outputs in self._outputs(items, self.task.predicts_from):
+            yield from self.task.predictions(names, outputs, self.classes)
 
     def embed(self, items: Any) -> Tensor:
         """(samples, width), in the order that `predict` gives."""
@@ -48,10 +52,10 @@ class Predictor:
 
     def _outputs(self, items: Any, wanted: Sequence[str]) -> Iterator[tuple[list[str], Outputs]]:
         is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike)
-        names, split = self._task.to_predict(list(items) if is_many else [items])
+        names, split = self.task.to_predict(list(items) if is_many else [items])
         loader, forms, problems = Loader(split, self._device, workers=0), [self.student.input_form], Problems()
         with self._console.progress("Predicting", len(split)) as meter:
-            for rows in in_chunks(np.arange(len(split)), _BATCH[self._device.type]):
+            for rows in in_chunks(np.arange(len(split)), self.task.predicts_at_once or _BATCH[self._device.type]):
                 try:
                     (inputs,) = loader.load_one(rows, forms)
                 except UserError:  # name every bad sample from here on, not only the first
@@ -74,11 +78,15 @@ def load(folder: PathLike) -> Predictor:
 def predict(folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None) -> None:
     console = Console()
     keep_freed_memory()
-    if out is not None and Path(out).exists():
-        raise UserError(f"{out} already exists. Name a new file.")
-    rows = Predictor(folder, console).predict(paths)
+    predictor = Predictor(folder, console)
+    task = predictor.task
+    if out is not None and Path(out).exists() and not (task.files_folder and Path(out).is_dir()):
+        raise UserError(f"{out} already exists. Name a {'folder' if task.files_folder else 'new file'}.")
+    each = predictor.each(task.from_arguments(paths))
+    rows = [task.write(row, Path(out or task.files_folder)) if task.files_folder else row for row in each]
     if out is not None:
-        _write_csv(Path(out), rows)
+        if not task.files_folder:
+            _write_csv(Path(out), rows)
         console.note(f"Wrote {len(rows):,} predictions to {out}")
     if as_json:
         print(json.dumps(rows, indent=2))

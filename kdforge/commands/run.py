@@ -7,7 +7,7 @@ from typing import Any
 
 from kdforge.errors import UserError
 from kdforge.recipe.source import Overrides, RecipeLike
-from kdforge.run_folder.record import read_json
+from kdforge.run_folder.record import awaits_export, read_json
 
 PathLike = str | os.PathLike[str]
 
@@ -70,7 +70,7 @@ def resume(
         from kdforge.commands.compare import resume_comparison
 
         return resume_comparison(path, comparison, data, set, processes, quiet)
-    if finished := read_json(path / "result.json"):
+    if (finished := read_json(path / "result.json")) and not awaits_export(path):
         from kdforge.commands.summary import say_finished
 
         say_finished(path, quiet or os.environ.get("RANK", "0") != "0")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdforge.console import Console, duration, metric_text
+from kdforge.report.page import REPORT_FILE
 
 if TYPE_CHECKING:
     from kdforge.training.job import Job
@@ -26,7 +27,7 @@ def show_result(job: "Job", result: dict[str, Any], student: Path) -> None:
     which = f"the best by {saved['by']} on those samples, epoch" if saved["choice"] == "best" else "the last epoch,"
     job.console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
     if job.recipe.report:
-        job.console.say(f"The report is {student.with_name('report.html')}")
+        job.console.say(f"The report is {student.with_name(REPORT_FILE)}")
 
 
 def say_finished(folder: Path, quiet: bool) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from kdforge.comparison.baseline import stage_alone
 from kdforge.measure.scores import Scores, shown
-from kdforge.parts.models import ModelContext
 from kdforge.run_folder.folder import RunFolder
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.job import Job
@@ -22,7 +21,7 @@ def audition(job: Job) -> dict[str, Any]:
     stage = stage_alone(job, recipe.stages[0], recipe.teaching.audition)
     stage = replace(stage, train=replace(stage.train, select=None, freeze=()), transforms={})
     hardware.seed(recipe.seed, "student")
-    student = recipe.student.build(ModelContext(job.data.classes, job.console)).to(hardware.device)
+    student = recipe.student.build(job.model_context()).to(hardware.device)
     with (
         tempfile.TemporaryDirectory(prefix="kdforge-") as scratch,
         RunFolder.claim(Path(scratch), hardware, False) as folder,

@@ -97,9 +97,7 @@ class Contender:
             figures = f"{shown(job.task, teacher.mean())} against {shown(job.task, alone)}"
             job.console.warn(f"the teacher is no better than the student alone ({figures}): {advice}.")
         if "teacher" in tables:  # the seeds share the store, and the baseline has done the audition's job
-            tables["teacher"] = (
-                {"cache": self.seeds > 1 or bool(job.recipe.views)} | tables["teacher"] | {"audition": 0}
-            )
+            tables["teacher"] = ({"cache": True} if self.seeds > 1 else {}) | tables["teacher"] | {"audition": 0}
         trials = [self._trial(tables, seed, folder / f"seed-{seed}", self.name) for seed in range(self.seeds)]
         seconds = self._teacher_seconds + sum(trial.record["timings"]["store"] for trial in trials)
         return Entry(self.name, trials, baseline, seconds, advice)

@@ -44,7 +44,7 @@ def check_export(job: "Job", settings: Export) -> None:
     if settings.format == "onnx":
         for module in ("onnxscript", "onnxruntime"):
             require(module, "export", key="format")
-    job.task.exported_inputs(job.student.input_form, _sample(job))
+    job.task.exported_inputs(job.student.input_form, job.sample(job.student, _CPU))
 
 
 def export_student(job: "Job", settings: Export, target: Path) -> list[dict[str, Any]]:
@@ -72,7 +72,7 @@ def export_student(job: "Job", settings: Export, target: Path) -> list[dict[str,
 
 def runtime_ms(job: "Job", student: Student, int8: bool) -> float:
     """One sample's latency in onnxruntime."""
-    settings, about = Export(int8=int8), _about(job, student, embedding=not job.data.classes)
+    settings, about = Export(int8=int8), _about(job, student, embedding=False)
     check_export(job, settings)
     with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
         *_, file = _write(job, student, settings, about, Path(scratch), calibration_batches=1).values()
@@ -81,12 +81,13 @@ def runtime_ms(job: "Job", student: Student, int8: bool) -> float:
 
 def _about(job: "Job", student: Student, embedding: bool) -> dict[str, Any]:
     with torch.no_grad():
-        given = student.eval()(_sample(job, next(student.parameters()).device), job.task.predicts_from)
+        given = student.eval()(job.sample(student, next(student.parameters()).device), job.task.predicts_from)
     outputs = [name for name in job.task.predicts_from if given.get(name) is not None]
     return {
         "kdforge_format": FORMAT,
         "task": job.recipe.task.use,
         "classes": job.data.classes,
+        "facts": dict(job.data.facts),
         "preprocessing": plain(student.input_form),
         "outputs": outputs + ["embedding"] * (embedding or not outputs),
         "parameters": student.parameter_count(),
@@ -96,12 +97,12 @@ def _about(job: "Job", student: Student, embedding: bool) -> dict[str, Any]:
 def _write(
     job: "Job", student: Student, settings: Export, about: dict[str, Any], folder: Path, calibration_batches: int
 ) -> dict[str, Path]:
-    module, example = student.exportable(about["outputs"]), _fed(job, _sample(job))
+    module, example = student.exportable(about["outputs"]), _fed(job, job.sample(student, _CPU))
     files: dict[str, Path] = {settings.format: folder / f"float.{settings.format}"}
     if settings.format == "pt2":
-        write_pt2(module, example, about, files["pt2"])
+        write_pt2(module, example, job.task.free_axes, about, files["pt2"])
         return files
-    ranges = write_onnx(module, example, about["outputs"], about, files["onnx"])
+    ranges = write_onnx(module, example, job.task.free_axes, about["outputs"], about, files["onnx"])
     if settings.int8 or student.quantised:
         files["onnx int8"] = folder / "int8.onnx"
         batches = (_fed(job, inputs) for inputs in job.sample_batches(calibration_batches, _CPU))
@@ -109,16 +110,12 @@ def _write(
     return files
 
 
-def _sample(job: "Job", device: torch.device = _CPU) -> Any:
-    return Loader(job.data.val, device, workers=0).load_one(np.arange(1), [job.student.input_form])[0]
-
-
 def _fed(job: "Job", inputs: Any) -> Inputs:
     return job.task.exported_inputs(job.student.input_form, inputs)
 
 
 def _latency(job: "Job", exported: Exported) -> float:
-    fed = _fed(job, _sample(job))
+    fed = _fed(job, job.sample(job.student, _CPU))
     return latency_ms(lambda: exported.run(fed), seconds=1, most_timings=1000)
 
 
@@ -130,7 +127,7 @@ def _answers(job: "Job", model: Student, wanted: list[str], title: str) -> _Answ
     with torch.no_grad(), job.console.progress(title, len(rows)) as meter:
         for chunk in (rows[:1], *in_chunks(rows[1:], _BATCH)):
             outputs = model(loader.load_one(chunk, [model.input_form])[0], wanted)
-            scores.update(outputs, Outputs(), split.targets(chunk, 0))
+            scores.update(outputs, Outputs(), split.batch_targets(chunk, 0))
             for name in wanted:
                 kept[name].append(outputs.get(name))
             meter.advance(len(chunk))

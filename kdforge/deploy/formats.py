@@ -17,16 +17,19 @@ from kdforge.deploy.ranges import take_ranges
 from kdforge.errors import UserError
 
 Inputs = Mapping[str, Tensor]
+Axes = Mapping[int, str]
 Ranges = dict[str, tuple[float, float]]
 
 
-def write_onnx(module: nn.Module, example: Inputs, outputs: Sequence[str], about: dict[str, Any], path: Path) -> Ranges:
+def write_onnx(
+    module: nn.Module, example: Inputs, free: Axes, outputs: Sequence[str], about: dict[str, Any], path: Path
+) -> Ranges:
     """Returns the int8 ranges that the module marked."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     with _exporting():
         program: Any = torch.onnx.export(
-            module, **_traced_with(example), input_names=list(example), output_names=list(outputs), verbose=False
+            module, **_traced_with(example, free), input_names=list(example), output_names=list(outputs), verbose=False
         )
     ranges = take_ranges(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
@@ -35,9 +38,9 @@ def write_onnx(module: nn.Module, example: Inputs, outputs: Sequence[str], about
     return ranges
 
 
-def write_pt2(module: nn.Module, example: Inputs, about: dict[str, Any], path: Path) -> None:
+def write_pt2(module: nn.Module, example: Inputs, free: Axes, about: dict[str, Any], path: Path) -> None:
     with _exporting():
-        program = torch.export.export(module, **_traced_with(example))
+        program = torch.export.export(module, **_traced_with(example, free))
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -66,11 +69,11 @@ def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Rang
         )
 
 
-def _traced_with(example: Inputs) -> dict[str, Any]:
+def _traced_with(example: Inputs, free: Axes) -> dict[str, Any]:
     """Two samples, since an exporter takes a size of one to be fixed."""
     tensors = tuple(tensor[:1].expand(2, *tensor.shape[1:]).contiguous() for tensor in example.values())
-    batch = torch.export.Dim("batch")
-    return {"args": tensors, "dynamic_shapes": [{0: batch} for _ in tensors]}
+    axes = {axis: torch.export.Dim(name) for axis, name in free.items()}
+    return {"args": tensors, "dynamic_shapes": [axes for _ in tensors]}
 
 
 @contextmanager

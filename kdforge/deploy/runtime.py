@@ -14,6 +14,7 @@ from kdforge.extras import require
 from kdforge.parts.models import Student
 from kdforge.parts.outputs import Outputs
 from kdforge.parts.task import Task
+from kdforge.recipe.schema import Part
 from kdforge.registry.registry import Registry
 from kdforge.run_folder.record import refuse_newer
 
@@ -53,7 +54,9 @@ def open_onnx(path: Path, task: Task | None = None) -> tuple[Exported, Task, lis
         raise UserError(f"{path} was not exported by kdforge, so its classes and preprocessing are unknown.")
     refuse_newer(int(metadata["kdforge_format"]), path)
     about = {key: json.loads(metadata[key]) for key in ("task", "classes", "preprocessing", "outputs", "parameters")}
-    task = task or Registry().find("task", about["task"]).load()()
+    if task is None:
+        factory = Registry().find("task", about["task"]).load()
+        task = Part("", about["task"], factory, {}).build(json.loads(metadata.get("facts", "{}")))
 
     def run(inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return list(map(torch.from_numpy, session.run(None, {name: part.numpy() for name, part in inputs.items()})))

@@ -1,15 +1,19 @@
 """What a data set gives the core."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from kdforge.console import Console
 from kdforge.parts.outputs import Targets
+
+Facts = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,10 @@ class Split(ABC):
     """Samples in a fixed order. What a model sees of one depends on its row and the view number alone."""
 
     labelled: np.ndarray
-    """For each row, whether it has a label."""
+    """For each row, whether it has a label, or a `truth`."""
 
     fingerprint: str
-    """Changes whenever `inputs` would. Stored teacher outputs are found by it."""
+    """Changes whenever `inputs` or `truth` would. Stored teacher outputs are found by it."""
 
     sampling_weights: np.ndarray | None = None
     """If set, an epoch draws rows with these odds instead of visiting each once."""
@@ -41,10 +45,22 @@ class Split(ABC):
 
     @abstractmethod
     def inputs(self, rows: np.ndarray, view: int, forms: Sequence[Any]) -> list[Any]:
-        """A batch for each model's `input_form`: a tensor, or a dict or tuple of tensors, with a row a sample."""
+        """A batch for each model's `input_form`: a tensor, or a dict or tuple of tensors, with a row a sample.
+
+        Within a split, every sample's outputs must have the same shape.
+        """
 
     @abstractmethod
-    def targets(self, rows: np.ndarray, view: int) -> Targets: ...
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        """Also asked for the whole split at once, so leave anything large to `truth`."""
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        """What a dense prediction should be. Asked for a batch at a time."""
+        return None
+
+    def batch_targets(self, rows: np.ndarray, view: int) -> Targets:
+        truth = self.truth(rows, view)
+        return self.targets(rows, view) if truth is None else replace(self.targets(rows, view), truth=truth)
 
     def expect_again(self, form: Any, views: Sequence[int]) -> None:  # noqa: B027
         """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
@@ -67,10 +83,17 @@ class Dataset(ABC):
     train: Split
     val: Split
     classes: list[str]
+    """Empty where the task has none."""
+
+    facts: Facts = MappingProxyType({})
+    """JSON values that the task, the models and the evaluators are given. They are saved with the student."""
 
     @classmethod
-    def fits(cls, path: Path) -> int:
-        """How well this data set fits what is at `path`: 0 for not at all, and more for a more particular match."""
+    def fits(cls, path: Path) -> float:
+        """How well this data set fits what is at `path`: 0 for not at all, and more for a more particular match.
+
+        The built-in default for a folder gives 1, so give less to be chosen only for a recipe of your own task.
+        """
         return 0
 
     def contents(self) -> dict[str, str]:

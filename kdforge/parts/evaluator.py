@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from kdforge.parts.data import Facts
 from kdforge.parts.outputs import Outputs, Targets
 
 
 @dataclass(frozen=True)
 class EvaluatorContext:
-    """`costs()` measures "student" and "teacher": `parameters`, and one sample's `multiply_adds` and `latency_ms`."""
+    """`costs()` measures "student" and "teacher": `parameters`, and one sample's `multiply_adds` and `latency_ms`.
+
+    `facts` are the data set's.
+    """
 
     costs: Callable[[], dict[str, dict[str, float]]]
+    facts: Facts = field(default_factory=dict)
 
 
 class Observer(ABC):

@@ -1,7 +1,7 @@
 """What teachers and students give the core."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kdforge.console import Console
 from kdforge.errors import UserError
+from kdforge.parts.data import Facts
 from kdforge.parts.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -23,12 +24,14 @@ class ModelContext:
 
     saved: a saved student's folder. Build its structure only and download nothing; `Student.load` follows.
     student_form: for a teacher, the student's `input_form`, so that both can be shown the same thing.
+    facts: the data set's.
     """
 
     classes: list[str]
     console: Console
     saved: Path | None = None
     student_form: Any = None
+    facts: Facts = field(default_factory=dict)
 
 
 class Model(nn.Module):
@@ -38,6 +41,9 @@ class Model(nn.Module):
 
     input_form: Any = None
     """Tells the data set how to prepare this model's input. Picklable, with a `repr` that shows every setting."""
+
+    unrounded: Collection[str] = ()
+    """Outputs that a teacher's store keeps in float32, whatever the run's precision."""
 
     def forward(self, inputs: Any, wanted: Collection[str]) -> Outputs:
         """`wanted` holds the keys that will be read, such as "logits" or "features.stage3". Others may be left out."""

@@ -22,7 +22,8 @@ class Outputs:
     """A model's outputs for a batch of B samples. A part that the model lacks is None.
 
     logits: (B, classes). embedding: (B, width). prediction: a dense output, (B, ...). mask: (B, positions), true
-    where a position is not padding. features: "stage1" to "stage4", or a module's path, to (B, channels, H, W).
+    where a position is not padding. features: "stage1" to "stage4", or another name, to a map (B, channels, H, W)
+    or a sequence (B, positions, width).
     """
 
     logits: Tensor = _ABSENT
@@ -44,6 +45,7 @@ class Targets:
 
     labels: (B,), -1 where a sample has none. indices: (B,), each sample's row in its split. weights: (B,), how much
     each label counts. A mixed sample is `mix` (B,) parts of its own label and the rest of `mixed_labels` (B,).
+    truth: (B, ...), what a dense `prediction` should be.
     """
 
     labels: Tensor = _ABSENT
@@ -51,6 +53,7 @@ class Targets:
     weights: Tensor = _ABSENT
     mixed_labels: Tensor = _ABSENT
     mix: Tensor = _ABSENT
+    truth: Tensor = _ABSENT
 
     @property
     def labelled(self) -> Tensor:

@@ -14,7 +14,7 @@ class Picture:
     caption: str
     format: Literal["png", "jpeg"] = "png"
     width: int = 300
-    """On the page, in pixels."""
+    """On the page, in CSS px."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """What a kind of job means to the commands."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -24,7 +25,7 @@ class Calibration(Evaluator):
 
 
 class Task:
-    """A data set names its task."""
+    """A data set names its task. A subclass whose `__init__` takes an argument is given that data set's `facts`."""
 
     baseline_loss: ClassVar[str]
     """The loss that trains a model with no teacher."""
@@ -34,6 +35,15 @@ class Task:
 
     predicts_from: ClassVar[tuple[str, ...]] = ()
     """The student's outputs that `predictions` reads."""
+
+    predicts_at_once: ClassVar[int | None] = None
+    """The most samples in a batch of `predict`: 1 if they differ in shape."""
+
+    files_folder: ClassVar[str] = ""
+    """If set, `kdforge predict` has `write` put predictions in a folder, by default of this name."""
+
+    free_axes: ClassVar[Mapping[int, str]] = {0: "batch"}
+    """The axes of `exported_inputs` that take any size, and their names."""
 
     score: ClassVar[str] = "score"
     """The name of the mean of `scores`. Higher is better. One of `evaluators` gives it as "student.NAME"."""
@@ -78,10 +88,18 @@ class Task:
         """The recipe that `init` writes. `data_table` is the text that goes under `[data]`."""
         raise UserError("this task has no template for `init`. Write its recipe by hand.")
 
+    def from_arguments(self, arguments: Sequence[str]) -> Sequence[Any]:
+        """The items for `to_predict` that the command line's words stand for."""
+        return arguments
+
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         """The samples that `predict` was given, and a name for each."""
         raise UserError("this task doesn't support `predict`.")
 
     def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterable[dict[str, Any]]:
         """A row for each sample of a batch."""
+        raise NotImplementedError
+
+    def write(self, row: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Save a row's prediction as a new file in `folder`. Returns the row to show."""
         raise NotImplementedError

@@ -40,6 +40,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content
 
 
+def awaits_export(folder: Path) -> bool:
+    """Whether its recipe ends with a file that has not been written."""
+    record = read_json(folder / "run.json") or {}
+    return "export" in record.get("recipe", {}) and not (folder / "exports.json").exists()
+
+
 def refuse_newer(version: int, path: Path) -> None:
     if version > FORMAT:
         raise UserError(

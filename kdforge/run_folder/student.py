@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 
 from kdforge.console import Console
 from kdforge.errors import UserError, in_file
+from kdforge.parts.data import Dataset
 from kdforge.parts.models import ModelContext, Student
 from kdforge.parts.task import Task
 from kdforge.parts.transform import TransformContext
@@ -19,12 +20,13 @@ from kdforge.run_folder.record import read_json
 ORIGIN_FILE = "kdforge.json"
 
 
-def origin_of(student: Student, recipe: Recipe, classes: list[str], choices: list[Any]) -> dict[str, Any]:
+def origin_of(student: Student, recipe: Recipe, data: Dataset, choices: list[Any]) -> dict[str, Any]:
     """A student that came from an earlier run keeps that run's origin, so it doesn't need that run's folder."""
     earlier = student.origin or {"student": recipe.student.to_table(), "transforms": [], "plugins": []}
     return {
         "task": recipe.task.use,
-        "classes": classes,
+        "classes": data.classes,
+        "facts": dict(data.facts),
         "student": earlier["student"],
         "transforms": earlier["transforms"]
         + [p.to_table() for stage in recipe.stages for p in stage.transforms.values()],
@@ -54,6 +56,7 @@ def load_student(path: Path, console: Console) -> tuple[Student, Task, list[str]
     folder = student_folder(path)
     read_json(path / "result.json")  # refuses a newer format
     origin: Any = read_json(folder / ORIGIN_FILE)
+    facts = origin.get("facts", {})
     wanted = [("task", {"use": origin["task"]}), ("student", origin["student"])]
     wanted += [("transform", table) for table in origin["transforms"]]
     resolver = Resolver(Source(str(folder / ORIGIN_FILE), {}, folder.absolute()), paths_must_exist=False)
@@ -63,7 +66,7 @@ def load_student(path: Path, console: Console) -> tuple[Student, Task, list[str]
     with in_file(resolver.source.name):
         task, part, *transforms = (resolver.part(kind, kind, table) for kind, table in wanted)
         resolver.problems.raise_any()
-        student: Student = part.build(ModelContext(origin["classes"], console, saved=folder))
+        student: Student = part.build(ModelContext(origin["classes"], console, saved=folder, facts=facts))
         for transform, chosen in zip(transforms, _choices(origin), strict=True):
             transform.build(student, TransformContext(console, chosen))
     try:
@@ -71,4 +74,4 @@ def load_student(path: Path, console: Console) -> tuple[Student, Task, list[str]
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         raise UserError(f"can't load the student in {folder}: {error}") from error
     student.origin = origin
-    return student.eval(), task.build(), origin["classes"]
+    return student.eval(), task.build(facts), origin["classes"]

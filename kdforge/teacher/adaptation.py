@@ -48,8 +48,6 @@ class Adaptation:
             return torch.cat([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
         # Whatever training will read of these views comes from the same pass.
         store = job.stored(frozen, split, sorted({key, *job.keys_worth_storing(frozen, split)}))
-        if not set(store.keys) <= frozen.layouts.keys():
-            frozen(loader.load_one(rows[:1], [model.input_form])[0], store.keys)
         title = "Teacher on the validation set" if split is job.data.val else "Teacher on the labelled samples"
         store.ensure([0], loader, self.console, title, rows)
         shelves = store.open(0)
@@ -93,10 +91,10 @@ class Adaptation:
         with RunFolder.claim(cache_folder() / "finetuned" / key, hardware, resume=True, wait=True) as folder:
             folder.describe({"model": model.name, "samples": len(split)})
             if hardware.on_main(folder.student.exists):
-                self.console.note(f"Reusing the teacher fine-tuned in {folder.path}")
+                self.console.note(f"Reusing the teacher trained in {folder.path}")
             else:
                 model.requires_grad_(True)
-                train(job.supervising(model, split, recipe), folder, title="Fine-tuning the teacher")
+                train(job.supervising(model, split, recipe), folder, title="Training the teacher")
                 folder.save_student(model, {})
                 folder.checkpoints.remove()
             if hardware.is_main:

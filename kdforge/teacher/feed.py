@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from kdforge.parts.data import Split
 from kdforge.parts.models import Teacher
 from kdforge.parts.outputs import LazyOutputs, Outputs, only
 from kdforge.teacher.frozen import Frozen
-from kdforge.teacher.store import Entry, Shelf
+from kdforge.teacher.store import Entry, Layout, Shelf
 from kdforge.training.hardware import Hardware
-from kdforge.views.loader import Loader, Request
+from kdforge.views.loader import Loader, Request, first_sample
 
 Keys = Mapping[str, bool]
 """The outputs of a model that are read, and for each whether the model has it."""
@@ -51,15 +52,23 @@ class Stored:
         folder = self.root / digest(self.frozen.finalise(), self.split.fingerprint)
         return Entry(folder, self.frozen.model.name, len(self.split), self.frozen.block)
 
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """From one of this split's own samples: another split's may have another shape."""
+        if not self.keys:
+            return {}
+        parts = self.frozen(first_sample(self.split, self.frozen.model.input_form, self.hardware.device), self.keys)
+        return {key: Layout(tuple(part.shape[1:]), part.dtype) for key, part in parts.items()}
+
     @property
     def view_bytes(self) -> int:
-        return len(self.split) * sum(self.frozen.layouts[key].row_bytes for key in self.keys)
+        return len(self.split) * sum(layout.row_bytes for layout in self.layouts.values())
 
     def begun(self, view: int) -> bool:
         return all(self.entry.path(key, view).exists() for key in self.keys)
 
     def open(self, view: int) -> dict[str, Shelf]:
-        return {key: self.entry.shelf(key, view, self.frozen.layouts[key]) for key in self.keys}
+        return {key: self.entry.shelf(key, view, self.layouts[key]) for key in self.keys}
 
     def missing(self, view: int, shelves: dict[str, Shelf], rows: np.ndarray | None = None) -> np.ndarray:
         """The blocks that hold `rows` and that some machine lacks."""

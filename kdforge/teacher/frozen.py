@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kdforge.files import digest
 from kdforge.parts.models import Model
-from kdforge.teacher.store import Layout, bytes_of
+from kdforge.teacher.store import bytes_of
 from kdforge.training.hardware import Hardware
 
 _CPU_CHUNK_NUMBERS = 1_300_000  # of input; larger chunks fall out of the cache
@@ -63,7 +63,6 @@ class Frozen:
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
         self.model = model.to(hardware.device).eval().requires_grad_(False)
-        self.layouts: dict[str, Layout] = {}
         self.block = 32 if hardware.device.type == "cpu" else 128
         self.most_at_once = self.block
         self._hardware = hardware
@@ -84,13 +83,12 @@ class Frozen:
         with torch.no_grad(), self._hardware.autocast():
             for start in range(0, count, size):
                 outputs = self.model(rows_of(inputs, slice(start, start + size)), keys)
-                chunks.append({key: self._rounded(part) for key in keys if (part := outputs.get(key)) is not None})
-        joined = {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
-        self.layouts |= {key: Layout(tuple(part.shape[1:]), part.dtype) for key, part in joined.items()}
-        return joined
+                chunks.append({key: self._rounded(key, part) for key in keys if (part := outputs.get(key)) is not None})
+        return {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
 
-    def _rounded(self, part: Tensor) -> Tensor:
-        return part.to(self._hardware.dtype) if part.is_floating_point() else part
+    def _rounded(self, key: str, part: Tensor) -> Tensor:
+        dtype = torch.float32 if key in self.model.unrounded else self._hardware.dtype
+        return part.to(dtype) if part.is_floating_point() else part
 
     def _chunk_size(self, inputs: Any) -> int:
         if self._hardware.device.type != "cpu":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kdforge.parts.evaluator import EvaluatorContext, Observer
+from kdforge.parts.evaluator import Observer
 from kdforge.parts.outputs import only
 from kdforge.recipe.schema import Train
 from kdforge.training.job import Job
@@ -28,7 +28,7 @@ class Evaluation:
     def __call__(self, final: bool = False, observers: Sequence[Observer] = ()) -> dict[str, float]:
         """A `final` evaluation has every evaluator, and runs the student in float32, as it will run once saved."""
         job, hardware, split = self._job, self._job.hardware, self._job.data.val
-        evaluators = [part.build(EvaluatorContext(job.costs)) for part in job.recipe.evaluators.values()]
+        evaluators = [part.build(job.evaluator_context()) for part in job.recipe.evaluators.values()]
         evaluators = [evaluator for evaluator in evaluators if final or not evaluator.final_only]
         if not (evaluators or observers):
             return {}
@@ -44,7 +44,7 @@ class Evaluation:
                     local = student(inputs)
                 whole = {key: hardware.gather(part, counts) for key, part in local.items()}
                 outputs = only(dict.fromkeys(keys) | whole, "student"), self._feed.outputs(rows, live, counts)
-                targets = split.targets(rows, 0).to(hardware.device)
+                targets = split.batch_targets(rows, 0).to(hardware.device)
                 for observer in (*evaluators, *observers) if hardware.is_main else ():
                     observer.update(*outputs, targets)
                 meter.advance(len(rows))

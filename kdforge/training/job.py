@@ -33,7 +33,7 @@ from kdforge.training.objective import Objective, call, instantiate
 from kdforge.training.optimizer import frozen_modules
 from kdforge.training.reads import Examples, Reads
 from kdforge.training.transforms import try_transforms
-from kdforge.views.loader import Loader
+from kdforge.views.loader import Loader, first_sample
 from kdforge.views.order import Order, in_chunks, view_of
 
 _EXAMPLE_ROWS = 4
@@ -62,7 +62,7 @@ class Job:
 
     @cached_property
     def task(self) -> Task:
-        return self.recipe.task.build()
+        return self.recipe.task.build(self.data.facts)
 
     def loader(self, split: Split) -> Loader:
         if id(split) not in self._loaders:
@@ -85,9 +85,18 @@ class Job:
         steps = min(stage.train.epochs * per_epoch, stage.train.max_steps or stage.train.epochs * per_epoch)
         return math.ceil(steps / per_epoch), steps
 
+    def sample(self, model: Model, device: torch.device) -> Any:
+        """A batch of one validation sample."""
+        return first_sample(self.data.val, model.input_form, device)
+
     def cost(self, model: Model) -> dict[str, float]:
-        (sample,) = Loader(self.data.val, self.hardware.device, workers=0).load_one(np.arange(1), [model.input_form])
-        return cost_of(model, sample, self.task.predicts_from)
+        return cost_of(model, self.sample(model, self.hardware.device), self.task.predicts_from)
+
+    def model_context(self) -> ModelContext:
+        return ModelContext(self.data.classes, self.console, facts=self.data.facts)
+
+    def evaluator_context(self) -> EvaluatorContext:
+        return EvaluatorContext(self.costs, self.data.facts)
 
     def sample_batches(self, count: int, device: torch.device) -> Iterator[Any]:
         """Small batches of the student's inputs, from all over the training set, unmixed."""
@@ -133,9 +142,8 @@ class Job:
         rows = by_label if len(split) <= _EXAMPLE_ROWS else np.append(by_label[: _EXAMPLE_ROWS - 1], by_label[-1])
         forms = [self.student.input_form, *(frozen.model.input_form for frozen in self.frozen)]
         inputs = Loader(split, self.hardware.device, workers=0).load_one(rows, forms)
-        return Examples(self.student, self.teacher, self.frozen, inputs), split.targets(rows, 0).to(
-            self.hardware.device
-        )
+        targets = split.batch_targets(rows, 0).to(self.hardware.device)
+        return Examples(self.student, self.teacher, self.frozen, inputs), targets
 
     def objective(self, stage: Stage, examples: Examples, trial: Targets | None = None) -> tuple[Objective, Reads]:
         """Build a stage's losses. With `trial`, also run each once: such an objective is fit only to be thrown away."""
@@ -169,7 +177,7 @@ class Job:
                 examples.trying(part.factory, self.evaluation_reads) as outputs,
                 torch.no_grad(),
             ):
-                evaluator = replace(part, key="").build(EvaluatorContext(self.costs))
+                evaluator = replace(part, key="").build(self.evaluator_context())
                 evaluator.update(*outputs, targets)
                 names = () if evaluator.final_only else evaluator.compute()
                 self.higher_is_better |= {name: name not in evaluator.lower_is_better for name in names}
@@ -219,7 +227,7 @@ def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: P
     # The first process goes first: it downloads and scans, and the others find that done.
     with hardware.accelerator.main_process_first():
         data: Dataset = recipe.data.build(DataContext(console))
-        problems, context = Problems(), ModelContext(data.classes, console)
+        problems, context = Problems(), ModelContext(data.classes, console, facts=data.facts)
         student: Any = None
         teacher: Any = None
         with problems.under():

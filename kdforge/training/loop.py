@@ -153,7 +153,7 @@ class StageRun:
             overdue = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
             self._checkpoint(due=overdue and at.batch > 0)
             counts = hardware.share_of(rows)[1]
-            targets = job.split.targets(rows, view).to(hardware.device)
+            targets = job.split.batch_targets(rows, view).to(hardware.device)
             batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
             stage_step = at.stage_epoch * self.order.steps + at.batch
             rate = rate_factor(self.settings, stage_step, self.order.steps, self.steps)

@@ -67,6 +67,10 @@ class Loader:
         return next(self.load([Request(rows, 0, forms)]))
 
 
+def first_sample(split: Split, form: Any, device: torch.device) -> Any:
+    return Loader(split, device, workers=0).load_one(np.arange(1), [form])[0]
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 

@@ -3,8 +3,8 @@
 from kdforge import hookimpl
 
 
-def _lazy(package: str, **targets: str) -> dict[str, str]:
-    return {name: f"{__name__}.{package}.{target}" for name, target in targets.items()}
+def _lazy(*package: str, **targets: str) -> dict[str, str]:
+    return {name: ".".join((__name__, *package, target)) for name, target in targets.items()}
 
 
 @hookimpl
@@ -20,6 +20,8 @@ def kdforge_datasets() -> dict[str, str]:
         fashion_mnist="torchvision_sets:FashionMnist",
         imagenet="torchvision_sets:ImageNet",
         sample="sample:Sample",
+    ) | _lazy(
+        text="text.dataset:Texts", photographs="super_resolution.dataset:Photographs", clips="clips.dataset:Clips"
     )
 
 
@@ -35,6 +37,10 @@ def kdforge_teachers() -> dict[str, str]:
         custom="custom_family:CustomTeacher",
         run="earlier_run:RunTeacher",
         ensemble="ensemble:Ensemble",
+    ) | _lazy(
+        transformers_text="text.family:TextTeacher",
+        edsr="super_resolution.models:EdsrTeacher",
+        custom_enlarger="super_resolution.models:OwnTeacher",
     )
 
 
@@ -49,6 +55,10 @@ def kdforge_students() -> dict[str, str]:
         cifar_resnet="cifar_family:CifarStudent",
         custom="custom_family:CustomStudent",
         run="earlier_run:run_student",
+    ) | _lazy(
+        transformers_text="text.family:text_student",
+        edsr="super_resolution.models:EdsrStudent",
+        custom_enlarger="super_resolution.models:OwnStudent",
     )
 
 
@@ -78,6 +88,9 @@ def kdforge_losses() -> dict[str, str]:
         mgd="mgd:Mgd",
         review="review:Review",
         crd="crd:Crd",
+        hidden="hidden:Hidden",
+        l1="l1:l1",
+        l1_teacher="l1:l1_teacher",
     )
 
 
@@ -95,12 +108,17 @@ def kdforge_evaluators() -> dict[str, str]:
         cka="cka:Cka",
         rkd="rkd:Rkd",
         cost="cost:Cost",
-    )
+    ) | _lazy(fidelity="super_resolution.fidelity:Fidelity", temporal="clips.evaluator:Temporal")
 
 
 @hookimpl
 def kdforge_tasks() -> dict[str, str]:
-    return _lazy("tasks", classification="classification:Classification")
+    return _lazy(
+        classification="tasks.classification:Classification",
+        text_classification="text.task:TextClassification",
+        super_resolution="super_resolution.task:SuperResolution",
+        clip_classification="clips.task:ClipClassification",
+    )
 
 
 @hookimpl

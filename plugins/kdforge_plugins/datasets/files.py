@@ -1,13 +1,18 @@
 """Lists the files under a folder, leaving out what systems and tools drop there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
 from PIL import Image
 
 from kdforge import UserError
 from kdforge_plugins.images.decode import FORMATS
+from kdforge_plugins.images.sources import File, Picture, Source
+
+Found = TypeVar("Found")
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 # A file named so was meant as a picture, so it is reported if it can't be read, never passed over.
@@ -59,3 +64,32 @@ def is_image(path: str) -> bool:
 
 def images_under(folder: Path) -> list[tuple[tuple[str, ...], str]]:
     return [(parts, path) for parts, path in files_under(folder) if is_image(path)]
+
+
+def starts_with_images(folder: Path) -> bool:
+    """Whether there is one among its first files, which is enough to tell a layout by."""
+    return any(path.lower().endswith(_PICTURE_ENDINGS) for _, path in islice(files_under(folder), 10_000))
+
+
+def found_in(item: str | os.PathLike[str], find: Callable[[Path], list[Found]], noun: str) -> list[Found]:
+    """What `find` makes of a path that `predict` was given."""
+    if not Path(item).exists():
+        raise UserError(f"{item} does not exist.")
+    if not (found := find(Path(item))):
+        raise UserError(f"{item} holds no {noun}.")
+    return found
+
+
+def given_images(items: Iterable[Any]) -> list[Source]:
+    """The images in these files, folders and Pillow images."""
+
+    def at(path: Path) -> list[str]:
+        return [file for _, file in images_under(path)] if path.is_dir() else [str(path)]
+
+    sources: list[Source] = []
+    for item in items:
+        if isinstance(item, Image.Image):
+            sources.append(Picture(item, f"image {len(sources)}"))
+        else:
+            sources += map(File, found_in(item, at, "images"))
+    return sources

@@ -1,10 +1,12 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from kdforge import UserError
-from kdforge_plugins.datasets.base import ImageDataset
+from kdforge_plugins.datasets.base import RowDataset
 from kdforge_plugins.datasets.files import images_under
+from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
 from kdforge_plugins.images.sources import File
 
@@ -25,23 +27,28 @@ class Folder(ImageDataset):
         return int(path.is_dir())
 
     def rows(self) -> list[Row]:
-        if not self.path.is_dir():
-            raise UserError(f"{self.path} is a file, and this data set reads a folder.", "path")
-        images = images_under(self.path)
-        if not images:
-            raise UserError(f"{self.path} holds no images.", "path")
-        splits = split_folders(images)
-        if not splits:
-            rows = [Row(File(path), _label(parts)) for parts, path in images]
-        else:
-            rows = [
-                Row(File(path), None if parts[0].lower() in UNLABELLED else _label(parts[1:]), splits[parts[0]])
-                for parts, path in images
-                if parts and parts[0] in splits
-            ]
-            if others := sorted({parts[0] if parts else Path(path).name for parts, path in images} - splits.keys()):
-                self.console.note(f"Not using {some(others)}: outside the splits.")
-        return rows
+        return rows_in_folders(self.path, images_under, File, self)
+
+
+def rows_in_folders(
+    folder: Path, find: Callable[[Path], Listing], source_at: Callable[[str], Any], data: RowDataset
+) -> list[Row]:
+    """A row for each sample that `find` lists, with the split and the label that its folders say."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file, and this data set reads a folder.", "path")
+    found = find(folder)
+    if not found:
+        raise UserError(f"{folder} holds no {data.noun}.", "path")
+    splits = split_folders(found)
+    if not splits:
+        return [Row(source_at(path), _label(parts)) for parts, path in found]
+    if others := sorted({parts[0] if parts else Path(path).name for parts, path in found} - splits.keys()):
+        data.console.note(f"Not using {some(others)}: outside the splits.")
+    return [
+        Row(source_at(path), None if parts[0].lower() in UNLABELLED else _label(parts[1:]), splits[parts[0]])
+        for parts, path in found
+        if parts and parts[0] in splits
+    ]
 
 
 def _label(parts: tuple[str, ...]) -> str | None:

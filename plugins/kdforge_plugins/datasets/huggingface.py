@@ -1,22 +1,20 @@
-import glob
 import io
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
-from kdforge import UserError, cache_folder, digest, require, suggest
-from kdforge_plugins.datasets.base import ImageDataset
+from kdforge import UserError, require, suggest
+from kdforge_plugins.datasets.arrow import BUILDERS, has_parquet, parts_of
 from kdforge_plugins.datasets.files import files_under, is_image
+from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.sources import Source, stamp_of
 
-_BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 _LABEL_NAMES = ("label", "labels", "fine_label", "cls", "class", "category", "target")
 
 
@@ -59,8 +57,8 @@ class HuggingFace(ImageDataset):
     def fits(cls, path: Path) -> int:
         """Shards at the top or one folder down. An archive beside loose images is more likely their backup."""
         if path.is_file():
-            return 3 * (path.suffix.lower() in _BUILDERS)
-        if any(next(path.glob(f"{depth}*.parquet"), None) for depth in ("", "*/")):
+            return 3 * (path.suffix.lower() in BUILDERS)
+        if has_parquet(path):
             return 3
         has_shards = any(next(path.glob(f"{depth}*.tar"), None) for depth in ("", "*/"))
         return 3 * (has_shards and not any(is_image(file) for _, file in files_under(path)))
@@ -68,40 +66,11 @@ class HuggingFace(ImageDataset):
     def rows(self) -> list[Row]:
         self._library = require("datasets", "datasets")
         self._names: list[str] = []
-        if bool(self.name) == bool(self.path):
-            raise UserError("give either `name`, for the hub, or `path`, for local files.")
-        rows = []
-        for name, part in self._load().items():
-            if split := "train" if name.lower() in UNLABELLED else SPLITS.get(name.lower()):
-                rows += self._rows_of(part, name, split)
-            else:
-                self.console.note(f'Not using the split "{name}".')
-        return rows
-
-    def _load(self) -> dict[str, Any]:
-        if not self.console.is_terminal:
-            self._library.disable_progress_bars()
-        try:
-            if self.path is None:
-                return dict(self._library.load_dataset(self.name, self.config))
-            # The library's own cache would miss a file that was replaced and given its old time.
-            return {
-                split: self._library.load_dataset(
-                    _BUILDERS[Path(files[0]).suffix.lower()],
-                    data_files=[glob.escape(file) for file in files],
-                    split="train",
-                    cache_dir=str(
-                        cache_folder() / "kdforge-downloads" / digest([(f, stamp_of(Path(f).stat())) for f in files])
-                    ),
-                )
-                for split, files in _shards(self.path).items()
-            }
-        except UserError:
-            raise
-        except Exception as error:  # from the hub, Arrow or tar, with no common base
-            cause = error.__cause__ or error
-            message = f"can't load {self.name or self.path} ({type(cause).__name__}: {cause})"
-            raise UserError(message, "name" if self.name else "path") from error
+        return [
+            row
+            for name, part in parts_of(self.name, self.config, self.path, self.console)
+            for row in self._rows_of(part, name, SPLITS.get(name.lower(), "train"))
+        ]
 
     def _rows_of(self, part: Any, name: str, split: str) -> list[Row]:
         features, schema = part.features, part.data.schema
@@ -151,18 +120,3 @@ def _file_names(table: Any, image: str) -> list[str | None]:
     if "path: " not in str(column.type):
         return [None] * len(column)
     return [name for chunk in column.chunks for name in chunk.field("path").to_pylist()]
-
-
-def _shards(path: Path) -> dict[str, list[str]]:
-    if path.is_file() and path.suffix.lower() not in _BUILDERS:
-        raise UserError(f"{path} is neither a .parquet file nor a .tar shard.", "path")
-    if path.is_file():
-        return {"train": [str(path)]}
-    shards = defaultdict(list)
-    for folders, file in files_under(path):
-        if Path(file).suffix.lower() in _BUILDERS:
-            words = re.findall("[a-z]+", " ".join((*folders, Path(file).stem)).lower())
-            shards[next((SPLITS.get(w, w) for w in words if w in SPLITS or w in UNLABELLED), "train")].append(file)
-    if not shards:
-        raise UserError(f"{path} holds no .parquet files or .tar shards.", "path")
-    return shards

@@ -1,9 +1,9 @@
 """A sample as a data set lists it, and the usual names for splits."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-from kdforge_plugins.images.sources import Source
+from typing import Any
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -15,13 +15,20 @@ UNLABELLED = ("unlabelled", "unlabeled")
 
 @dataclass(slots=True, eq=False)
 class Row:
-    """`split` is "train", "val" or "test". Rows of one `group` stay in one split."""
+    """`source` has a `name`. `split` is "train", "val" or "test". Rows of one `group` stay in one split."""
 
-    source: Source
+    source: Any
     label: str | None = None
     split: str = "train"
     group: str | None = None
     content: bytes = b""
+
+    def __post_init__(self) -> None:
+        self.label = self.label and unicodedata.normalize("NFC", self.label)  # macOS spells accents apart
+
+
+def labels_of(rows: Iterable[Row]) -> set[str]:
+    return {row.label for row in rows if row.label is not None}
 
 
 def some(names: Iterable[str], most: int = 10) -> str:

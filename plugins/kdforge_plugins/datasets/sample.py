@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from kdforge_plugins.datasets.base import ImageDataset
+from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.sources import Pixels
 

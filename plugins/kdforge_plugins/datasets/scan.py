@@ -13,14 +13,14 @@ import torch
 
 from kdforge import Console, cache_folder, digest, replacing
 from kdforge_plugins.images import decode
-from kdforge_plugins.images.sources import File, Source
+from kdforge_plugins.images.sources import Source
 
 _CHUNK = 64
 _SETTLED_NS = 2_000_000_000  # a file changed more recently could change again without its times moving
 _SLOW_SECONDS = 0.001  # for one image; below it, threads only fight over the interpreter
 
 
-def scan(sources: Sequence[Source], name: object, console: Console) -> list[bytes | str]:
+def scan(sources: Sequence[Source], name: object, noun: str, console: Console) -> list[bytes | str]:
     """For each source, the hash of its contents, or else what is wrong with it. `name` tells the data set."""
     path = cache_folder() / "kdforge-scans" / f"{digest(name, Path(decode.__file__).read_bytes())}.npz"
     known, started = _recalled(path), time.time_ns()
@@ -38,7 +38,7 @@ def scan(sources: Sequence[Source], name: object, console: Console) -> list[byte
 
     try:
         with (
-            console.progress("Checking images", len(todo), "images") as meter,
+            console.progress(f"Checking {noun}", len(todo), noun) as meter,
             ThreadPoolExecutor(torch.get_num_threads()) as pool,
         ):
             slow = False
@@ -62,7 +62,7 @@ def scan(sources: Sequence[Source], name: object, console: Console) -> list[byte
 
 def _key(source: Source, now_ns: int) -> bytes:
     stamp = source.stamp()
-    if stamp is None or (isinstance(source, File) and now_ns - int(stamp.rpartition(":")[2]) < _SETTLED_NS):
+    if stamp is None or now_ns - source.changed_ns < _SETTLED_NS:
         return b""
     return hashlib.sha256(f"{source.name}\0{stamp}".encode(errors="surrogateescape")).digest()[:16]
 

@@ -8,29 +8,22 @@ from typing import Annotated
 from pydantic import Field
 
 from kdforge import UserError, suggest
-from kdforge_plugins.datasets.base import ImageDataset
-from kdforge_plugins.datasets.files import images_under, is_litter
+from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, Names, Reader, has_column, tables_at
+from kdforge_plugins.datasets.files import images_under
 from kdforge_plugins.datasets.folder import split_folders
+from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.locate import Locator
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
-from kdforge_plugins.datasets.sheet import Sheet, plain_name, read_sheet
+from kdforge_plugins.datasets.rows import SPLITS, Row, some
+from kdforge_plugins.datasets.sheet import Sheet, read_sheet
 from kdforge_plugins.images.sources import File
 
 _ENDINGS = (".csv", ".tsv")
-# For each role, the usual column names. One from an earlier tuple wins; two from the same one are ambiguous.
-_NAMES = {
-    "image": (
-        ("path", "filepath", "imagepath", "imgpath"),
-        ("file", "filename", "image", "imagefile", "imagename", "img", "fname"),
-        ("imageid", "imgid"),
-        ("id",),
-    ),
-    "label": (("label", "labels", "class", "classname", "category", "target"),),
-    "split": (("split", "subset", "set", "partition"),),
-    "fold": (("fold", "kfold"),),
-    "group": (("group", "groupid"),),
-}
-Column = Annotated[str | None, "unset: found by its usual names"]
+IMAGE_NAMES = (
+    ("path", "filepath", "imagepath", "imgpath"),
+    ("file", "filename", "image", "imagefile", "imagename", "img", "fname"),
+    ("imageid", "imgid"),
+)
+_NAMES: Names = {"image": (*IMAGE_NAMES, ("id",)), **COMMON_NAMES, "fold": (("fold", "kfold"),)}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,7 +37,7 @@ class Table(ImageDataset):
     path: Annotated[Path, "the table, or the folder that holds it"]
     images: Annotated[Path | None, "the folder that the images are under; unset: the table's"] = None
     image_column: Column = None
-    label_column: Annotated[str | None, 'unset: found by its usual names; "": there are no labels'] = None
+    label_column: LabelColumn = None
     split_column: Column = None
     fold_column: Column = None
     group_column: Column = None
@@ -57,13 +50,13 @@ class Table(ImageDataset):
     @classmethod
     def fits(cls, path: Path) -> int:
         """A table beats the folders beside it if it names images and labels, or if they show no classes."""
-        tables = _tables_at(path)
+        tables = tables_at(path, _ENDINGS)
         if path.is_file() or not tables:
             return 3 * bool(tables and path.suffix.lower() in _ENDINGS)
         for table in tables:
             with suppress(UserError):
-                header = {plain_name(name) for name in read_sheet(table, None, cls.encoding, rows=1).header}
-                if all(header & {name for names in _NAMES[role] for name in names} for role in ("image", "label")):
+                sheet = read_sheet(table, None, cls.encoding, rows=1)
+                if all(has_column(sheet, _NAMES[role]) for role in ("image", "label")):
                     return 3
         with suppress(UserError):
             images = images_under(path)
@@ -72,76 +65,36 @@ class Table(ImageDataset):
         return 2
 
     def rows(self) -> list[Row]:
-        tables = _tables_at(self.path)
-        by_split = [table for table in tables if table.stem.lower() in SPLITS]
-        if not tables or (len(tables) > 1 and not by_split):
-            found = f"several tables ({some(table.name for table in tables)})" if tables else "no .csv or .tsv table"
-            raise UserError(f"{self.path} holds {found}. Give the path of the one with the labels.", "path")
-        locator = Locator(self.images or tables[0].parent)
-        self._faults: list[str] = []
+        reader = Reader(_NAMES, self, SPLITS)
+        tables = reader.tables(self.path, _ENDINGS)
+        locator = Locator(self.images or tables[0][0].parent)
         rows: dict[str, tuple[Row, str | None]] = {}
-        for table in by_split or tables:
+        for table, split in tables:
             self.console.note(f"Reading the labels in {table}")
-            split = SPLITS[table.stem.lower()] if len(by_split) > 1 else "train"
-            for place, row, fold in self._read(read_sheet(table, self.separator, self.encoding), split, locator):
+            for place, row, fold in self._read(
+                reader, read_sheet(table, self.separator, self.encoding), split, locator
+            ):
                 first, first_fold = rows.setdefault(row.source.name, (row, fold))
                 if (first.label, first.split, first.group, first_fold) != (row.label, row.split, row.group, fold):
-                    self._faults.append(
+                    reader.faults.append(
                         f"{place}: {row.source.name} is listed again, with another label, split or group"
                     )
-        if self._faults:
-            listing = some((f"\n  {fault}" for fault in self._faults), 100).replace(", \n", "\n")
-            raise UserError(f"{len(self._faults):,} of the rows can't be used.{listing}", "path")
+        reader.refuse_faults()
         self._validate_on_a_fold([pair for pair in rows.values() if pair[0].split == "train"], list(rows.values()))
         return [row for row, _ in rows.values()]
 
-    def _read(self, sheet: Sheet, default_split: str, locator: Locator) -> Iterator[tuple[str, Row, str | None]]:
-        columns = {role: self._column(sheet, role) for role in _NAMES}
-        unknown = [name for number, name in enumerate(sheet.header) if name and number not in columns.values()]
-        lacks_labels = columns["label"] is None and self.label_column is None and unknown and default_split != "test"
-        if columns["image"] is None or lacks_labels:
-            role = "image" if columns["image"] is None else "label"
-            raise UserError(
-                f"can't tell which column of {sheet.path} holds the {role}s. Name it here. The header must be "
-                f"the first row, which has {some(map(repr, sheet.header))}.",
-                f"{role}_column",
-            )
-        for number, cells in sheet.rows:
-            place = f"{sheet.path.name}, row {number}"
-            cell = {role: None if column is None else cells[column] or None for role, column in columns.items()}
-            written = (
-                cell["split"] or (default_split if columns["split"] is None or not cell["label"] else "")
-            ).lower()
-            split = "train" if written in UNLABELLED else SPLITS.get(written)
-            if split is None:
-                self._faults.append(f'{place}: the split "{written}" is none of {", ".join(SPLITS)}')
-                continue
+    def _read(
+        self, reader: Reader, sheet: Sheet, default_split: str, locator: Locator
+    ) -> Iterator[tuple[str, Row, str | None]]:
+        for place, split, cell in reader.rows(sheet, default_split):
             found = locator.find(cell["image"] or "", split, cell["label"])
             if len(found) == 1 or (not found and self.skip_damaged and cell["image"]):
                 path = found[0] if found else str(locator.root / (cell["image"] or ""))
-                yield (
-                    place,
-                    Row(File(path), None if written in UNLABELLED else cell["label"], split, cell["group"]),
-                    cell["fold"],
-                )
+                yield place, Row(File(path), cell["label"], split, cell["group"]), cell["fold"]
             elif found:
-                self._faults.append(f'{place}: "{cell["image"]}" could be any of {some(found, 3)}')
+                reader.faults.append(f'{place}: "{cell["image"]}" could be any of {some(found, 3)}')
             else:
-                self._faults.append(f'{place}: no image "{cell["image"] or ""}" under {locator.root}')
-
-    def _column(self, sheet: Sheet, role: str) -> int | None:
-        option, header = f"{role}_column", [plain_name(name) for name in sheet.header]
-        given = getattr(self, option)
-        for names in _NAMES[role] if given is None else [(plain_name(given),)] if given else []:
-            found = [number for number, name in enumerate(header) if name in names]
-            if len(found) > 1:
-                both = " and ".join(f'"{sheet.header[number]}"' for number in found)
-                raise UserError(f"{both} in {sheet.path} could each be the {role}. Name one here.", option)
-            if found:
-                return found[0]
-        if given:
-            raise UserError(f'{sheet.path} has no column "{given}". {suggest(given, sheet.header)}', option)
-        return None
+                reader.faults.append(f'{place}: no image "{cell["image"] or ""}" under {locator.root}')
 
     def _validate_on_a_fold(
         self, training: list[tuple[Row, str | None]], everything: list[tuple[Row, str | None]]
@@ -168,16 +121,3 @@ class Table(ImageDataset):
         self.console.note(f"Validating on fold {chosen}.")
         for row in folds[chosen]:
             row.split = "val"
-
-
-def _tables_at(path: Path) -> list[Path]:
-    """What `kdforge predict` wrote is no table of labels, though it looks like one."""
-    if path.is_file():
-        return [path]
-    files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in _ENDINGS and file.is_file())
-    return [file for file in files if not is_litter(file.name) and not _is_predictions(file)]
-
-
-def _is_predictions(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.readline(100).rstrip().endswith(b"path,label,confidence")

@@ -10,8 +10,8 @@ import numpy as np
 from torchvision import datasets
 
 from kdforge import UserError, cache_folder
-from kdforge_plugins.datasets.base import ImageDataset
 from kdforge_plugins.datasets.folder import Folder
+from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.sources import Pixels
 

@@ -18,6 +18,11 @@ class Source:
     name: str
     """Shown to the user."""
 
+    @property
+    def changed_ns(self) -> int:
+        """When its file last changed, as `stamp` found it."""
+        return 0
+
     def image(self, least_side: float = float("inf")) -> Image.Image:
         with self.opened() as file:
             return decode(file, least_side)
@@ -51,6 +56,10 @@ class File(Source):
         except OSError:
             return None
         return self._stamp
+
+    @property
+    def changed_ns(self) -> int:
+        return int(self._stamp.rpartition(":")[2]) if self._stamp else 0
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:

@@ -79,11 +79,14 @@ class ImageSplit(Split):
         return [torch.from_numpy(batch) for batch in self._made(rows, view, forms)]
 
     def expect_again(self, form: ImageForm, views: Sequence[int]) -> None:
-        shape = (len(self), *form.size, form.channels)
+        shape = (len(self), *self._sample_shape(form))
         for view in views:
             room = _KEPT_BYTES - sum(pixels.nbytes for pixels, _ in self._kept.values())
             if (form, view) not in self._kept and math.prod(shape) <= room:
                 self._kept[form, view] = np.empty(shape, np.uint8), np.zeros(len(self), bool)
+
+    def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
+        return *form.size, form.channels
 
     def _made(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
         batches = self._unmixed_inputs(rows, view, forms)
@@ -113,7 +116,7 @@ class ImageSplit(Split):
         batches = [np.empty((len(rows), *form.size, form.channels), np.uint8) for form in forms]
         threaded = self._large or any(form.size[0] * form.size[1] > _SMALL_PIXELS for form in forms)
         self._large = False
-        framed = _mapped(lambda row, view: self._framed(row, view, forms), listed, views, threaded)
+        framed = mapped(lambda row, view: self._framed(row, view, forms), listed, views, threaded)
         for position, (images, view) in enumerate(zip(framed, views, strict=True)):
             for batch, image, form in zip(batches, images, forms, strict=True):
                 image = finished(image, view, form, augment) if view and augment else image
@@ -160,7 +163,7 @@ def _serves(image: Image.Image, least_side: float) -> bool:
     return "reduced" not in image.info and ("scalable" not in image.info or least_side / min(image.size) > 0.5)
 
 
-def _mapped(function: Callable[..., Any], rows: list[int], views: list[Any], threaded: bool) -> Iterable[Any]:
+def mapped(function: Callable[..., Any], rows: list[int], views: list[Any], threaded: bool) -> Iterable[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes, so threads use the cores that torch would."""
     threads = torch.get_num_threads() if threaded else 1
     if threads == 1:
@@ -171,7 +174,7 @@ def _mapped(function: Callable[..., Any], rows: list[int], views: list[Any], thr
 
 def _blend(pixels: np.ndarray, other: np.ndarray, mix: Mix) -> None:
     if mix.box:
-        left, top, right, bottom = in_pixels(mix.box, pixels.shape[1], pixels.shape[0])
-        pixels[top:bottom, left:right] = other[top:bottom, left:right]
+        left, top, right, bottom = in_pixels(mix.box, pixels.shape[-2], pixels.shape[-3])
+        pixels[..., top:bottom, left:right, :] = other[..., top:bottom, left:right, :]
     else:
         pixels[:] = np.float32(mix.own) * pixels + np.float32(1 - mix.own) * other + np.float32(0.5)

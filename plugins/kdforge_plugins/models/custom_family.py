@@ -1,6 +1,5 @@
-"""The user's own module, from a function in a file."""
+"""The user's own image classifier."""
 
-import inspect
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +8,18 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from kdforge import UserError, import_file, suggest
+from kdforge import UserError
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.models import anatomy
 from kdforge_plugins.models.network import Family, Network
+from kdforge_plugins.models.own_module import OwnModule
 from kdforge_plugins.models.student import ImageStudent
 from kdforge_plugins.models.teacher import ImageTeacher
 from kdforge_plugins.models.weights import load_strictly, read_state, without_prefixes
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Custom(Family):
-    file: Annotated[Path, "a Python file"]
+class Custom(OwnModule, Family):
     factory: Annotated[
         str, "a function or class in it that gives an `nn.Module`; it is passed `num_classes` if it takes that"
     ]
@@ -29,25 +28,7 @@ class Custom(Family):
     ] = ()
 
     def create(self, classes: int, saved: Path | None) -> Network:
-        try:
-            namespace = vars(import_file(self.file))
-        except Exception as error:
-            raise UserError(f"{self.file} failed to load ({type(error).__name__}: {error}).", "file") from error
-        if not callable(factory := namespace.get(self.factory)):
-            names = [name for name, value in namespace.items() if callable(value)]
-            raise UserError(f'{self.file} defines no "{self.factory}". {suggest(self.factory, names)}', "factory")
-        try:
-            module = (
-                factory(num_classes=classes) if "num_classes" in inspect.signature(factory).parameters else factory()
-            )
-        except Exception as error:
-            raise UserError(f"{self.factory} failed ({type(error).__name__}: {error}).", "factory") from error
-        if not isinstance(module, nn.Module):
-            raise UserError(f"should give an nn.Module, not a {type(module).__name__}.", "factory")
-        paths = dict(module.named_modules())
-        for stage in self.stages:
-            if stage not in paths:
-                raise UserError(f'the model has no module "{stage}". {suggest(stage, paths)}', "stages")
+        module = self.module(num_classes=classes)
         # The factory may load weights of its own, so the model counts as trained.
         form = self.form_from(ImageForm(size=(224, 224)))
         network = Network(module, self.factory, form, trained=True, stages=list(self.stages))

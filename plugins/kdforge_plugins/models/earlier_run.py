@@ -6,9 +6,9 @@ from typing import Annotated
 
 from kdforge import ModelContext, UserError, load
 from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.models.classifier import rows_by_name
 from kdforge_plugins.models.image_model import ImageModel
-from kdforge_plugins.models.student import rows_by_name
-from kdforge_plugins.models.teacher import Adapting
+from kdforge_plugins.models.teacher import ImageAdapting
 
 RunPath = Annotated[Path, "the run's folder"]
 
@@ -20,18 +20,17 @@ def _student_at(path: Path) -> ImageModel:
         raise UserError(str(error), "path") from error
     if not isinstance(model, ImageModel):
         raise UserError(f"the student in {path} is no image model.", "path")
-    network = model.network
-    network.namings, network.trained, network.has_head = [model.classes or []], True, bool(model.classes)
+    model.namings, model.trained, model.has_head = [model.classes or []], True, bool(model.classes)
     return model
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class RunTeacher(Adapting):
+class RunTeacher(ImageAdapting):
     """The student of an earlier run."""
 
     path: RunPath
 
-    def image_model(self, context: ModelContext) -> ImageModel:
+    def classifier(self, context: ModelContext) -> ImageModel:
         model = _student_at(self.path)
         if isinstance(frame := context.student_form, ImageForm):
             model.set_form(replace(model.input_form, fit=frame.fit, frame_aspect=frame.frame_aspect))
@@ -41,5 +40,5 @@ class RunTeacher(Adapting):
 def run_student(context: ModelContext, *, path: RunPath) -> ImageModel:
     """The student of an earlier run, with a new classifier if the classes are new."""
     model = _student_at(path)
-    model.set_classes(context.classes, rows_by_name(context.classes, model.network.namings))
+    model.set_classes(context.classes, rows_by_name(context.classes, model.namings))
     return model

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,16 +15,17 @@ from safetensors.torch import load_model, save_model
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
-from kdforge import Outputs, Student, UserError, suggest
+from kdforge import Outputs, UserError, suggest
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.models import anatomy, folding
+from kdforge_plugins.models import anatomy, folding, winograd
+from kdforge_plugins.models.classifier import Classifier
 from kdforge_plugins.models.network import Network, read_config
 
 _FEATURES = "features."
 
 
-class ImageModel(Student):
+class ImageModel(Classifier):
     """The network stays as its library made it, and hooks read what is inside.
 
     An embedding head lives beside the network, whose own classifier then only receives the folded weights.
@@ -38,6 +40,7 @@ class ImageModel(Student):
         """`classes` is None for a classifier that is kept as it is, and empty where there is nothing to classify."""
         super().__init__()
         self.network, self.net, self.name, self.classes = network, network.module, network.name, classes
+        self.namings, self.trained, self.has_head = network.namings, network.trained, network.has_head
         self.head: nn.Sequential | None = None
         self._seen: dict[str, Tensor] = {}
         self._wanted_paths: set[str] = set()
@@ -70,7 +73,6 @@ class ImageModel(Student):
         return self.head[1] if self.head else self.net.get_submodule(self.classifier_path)
 
     def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
-        """A new classifier, which starts from these `rows` of the old one if any are given."""
         old, count = self.classifier, max(len(classes), 1)
         if rows == list(range(len(old.weight))):
             self.classes = classes
@@ -80,10 +82,7 @@ class ImageModel(Student):
             self.head[1] = nn.Linear(old.in_features, count)
             self.net.get_submodule(self.classifier_path).requires_grad_(False)
         if rows and self._ends_in_classifier:
-            with torch.no_grad():
-                for name, parameter in self.classifier.named_parameters():
-                    kept = getattr(old, name)
-                    parameter.zero_() if kept is None else parameter.copy_(kept[rows])
+            self.take_rows(old, rows)
         self.classes = classes
         self.lay_out()
 
@@ -101,16 +100,19 @@ class ImageModel(Student):
         return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
 
     def forward(self, inputs: Tensor | dict[str, Tensor], wanted: Collection[str] = ()) -> Outputs:
-        """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from."""
+        """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from. Clips have time after B."""
         image = on_device.resampled(inputs, self.input_form, self._fill) if isinstance(inputs, dict) else inputs
-        return self.from_pixels(torch.addcmul(self._shift, image, self._scale).permute(0, 3, 1, 2), wanted)
+        return self.from_pixels(torch.addcmul(self._shift, image, self._scale).movedim(-1, -3), wanted)
 
     def from_pixels(self, pixels: Tensor, wanted: Collection[str]) -> Outputs:
-        """`pixels`: (B, channels, H, W), normalised."""
+        """`pixels`: (B, channels, H, W), normalised. The outputs of (B, time, channels, H, W) are means over time."""
+        if pixels.ndim == 5:
+            return _over_time(self.from_pixels(pixels.flatten(0, 1), wanted), pixels.shape[1])
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
         paths = {name: self.stage_paths.get(name, name) for name in names}
         self._watch(paths.values())
-        output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
+        with winograd.FasterConvolutions() if self.training and _is_plain_float32_cpu(pixels) else nullcontext():
+            output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
         logits = seen["<logits>"].flatten(1) if self._ends_in_classifier else output
@@ -152,6 +154,8 @@ class ImageModel(Student):
     def why_missing(self, key: str) -> str:
         if key == "logits":
             return "The data has no classes."
+        if key == f"{_FEATURES}frames":
+            return "It takes clips: single images have no time."
         modules = [path for path, _ in self.net.named_modules() if path]
         hint = suggest(key.removeprefix(_FEATURES), [*self.stage_paths, *modules])
         return (
@@ -175,12 +179,9 @@ class ImageModel(Student):
         return {name: module for name, module in self.named_children() if module is not self.net}
 
     def scale_logits(self, factor: float) -> None:
-        """In the classifier's own weights, so that it holds wherever they go."""
         if not self._ends_in_classifier:
             raise UserError(f"{self.name} doesn't end in a single linear classifier, so its logits can't be scaled.")
-        with torch.no_grad():
-            for parameter in self.classifier.parameters():
-                parameter *= factor
+        super().scale_logits(factor)
 
     def exportable(self, wanted: Sequence[str]) -> nn.Module:
         model = copy.deepcopy(self).cpu().to(memory_format=torch.contiguous_format).requires_grad_(False)
@@ -218,6 +219,19 @@ class ImageModel(Student):
         device = self._scale.device
         self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
         self.to(device)
+
+
+def _is_plain_float32_cpu(pixels: Tensor) -> bool:
+    return pixels.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+
+
+def _over_time(each: Outputs, frames: int) -> Outputs:
+    def pooled(part: Any) -> Any:
+        return None if part is None else part.unflatten(0, (-1, frames)).mean(1)
+
+    features = {name: pooled(part) for name, part in each.features.items()}
+    features["frames"] = each.embedding.unflatten(0, (-1, frames))
+    return Outputs(logits=pooled(each.logits), embedding=pooled(each.embedding), features=features)
 
 
 class _Exportable(nn.Module):

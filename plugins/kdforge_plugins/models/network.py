@@ -190,6 +190,6 @@ def downloading(name: str) -> Iterator[None]:
         reason = next(iter(str(error).strip().splitlines()), "")
         raise UserError(
             f'can\'t download or read the weights of "{name}" ({type(error).__name__}: {reason}). '
-            "Check the name and the network, or give a local file as `weights`.",
+            "Check the name and the network, or give local weights.",
             "model",
         ) from error

@@ -7,17 +7,9 @@ from pydantic import PositiveInt
 
 from kdforge import ModelContext
 from kdforge_plugins.images.form import Fit
+from kdforge_plugins.models.classifier import rows_by_name
 from kdforge_plugins.models.image_model import ImageModel
 from kdforge_plugins.models.network import Family
-
-
-def rows_by_name(classes: list[str], namings: list[list[str]]) -> list[int] | None:
-    """Where each class is among a classifier's outputs, if one of its namings has them all, once each."""
-    for naming in namings:
-        rows = {name: row for row, name in enumerate(naming)}
-        if classes and all(name in rows and naming.index(name) == rows[name] for name in classes):
-            return [rows[name] for name in classes]
-    return None
 
 
 @dataclass(eq=False, repr=False)

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from kdforge import UserError, require
+from kdforge import UserError
 from kdforge_plugins.images.form import ImageForm, Interpolation
+from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transformers, read_classifier, save_classifier
 from kdforge_plugins.models.network import Family, Network, downloading, imagenet_namings, read_config
 from kdforge_plugins.models.student import ImageStudent
 from kdforge_plugins.models.teacher import ImageTeacher
 
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_SAFELY = {"trust_remote_code": False}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,16 +25,11 @@ class TransformersNetwork(Network):
         return self.module(pixel_values=pixels, **self.arguments).logits
 
     def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
-        module: Any = self.module
-        module.config.id2label = dict(enumerate(classes or ["none"]))
-        module.config.label2id = {name: number for number, name in module.config.id2label.items()}
-        module.save_pretrained(folder)
+        save_classifier(self.module, folder, classes)
         return read_config(folder)
 
     def read(self, folder: Path) -> None:
-        # The library renames keys between its files and its modules, so only it can read them.
-        module: Any = self.module
-        module.load_state_dict(type(module).from_pretrained(folder, use_safetensors=True).state_dict())
+        read_classifier(self.module, folder)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -43,27 +38,18 @@ class Transformers(Family):
     pretrained: Annotated[bool, "start from its weights"] = True
 
     def create(self, classes: int, saved: Path | None) -> Network:
-        library = require("transformers", "transformers")
-        library.logging.set_verbosity_error()  # what it would warn of is checked below
-        library.logging.disable_progress_bar()
+        library = quiet_transformers()
         if self.channels != 3:
             raise UserError("these models take three channels.", "channels")
         auto, download = library.AutoModelForImageClassification, self.pretrained and not (self.weights or saved)
         with downloading(self.model):
-            config = library.AutoConfig.from_pretrained(saved or self.model, **_SAFELY)
+            config = library.AutoConfig.from_pretrained(saved or self.model, **SAFELY)
             if saved:
                 own = ImageForm(**read_config(saved)["preprocessing"])
             else:
-                own = _form_of(library.AutoImageProcessor.from_pretrained(self.model, **_SAFELY).to_dict())
-            if download:
-                module, report = auto.from_pretrained(self.model, dtype="float32", output_loading_info=True, **_SAFELY)
-            else:
-                module, report = auto.from_config(config, dtype="float32", **_SAFELY), {"missing_keys": []}
-        if lost := sorted(key for key in report["missing_keys"] if key.startswith(f"{module.base_model_prefix}.")):
-            raise UserError(f"the weights of {self.model} lack {', '.join(lost[:10])}.", "model")
-        has_head, names = not report["missing_keys"], [config.id2label[number] for number in sorted(config.id2label)]
-        namings = [names] if download and has_head and names[0] != "LABEL_0" else []
-        if namings and len(names) == 1000 and names[0].startswith("tench"):
+                own = _form_of(library.AutoImageProcessor.from_pretrained(self.model, **SAFELY).to_dict())
+            module, has_head, namings = load_classifier(auto, self.model, config, download)
+        if namings and len(namings[0]) == 1000 and namings[0][0].startswith("tench"):
             namings = imagenet_namings()
         form = self.form_from(own)
         resizes = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters

@@ -1,8 +1,10 @@
-"""The report's panels for classification: results by class, confusions, and the images that the models disagree on."""
+"""The report's panels for classification: results by class, confusions, and the samples that the models disagree on."""
 
 import io
 from collections import Counter
+from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,10 @@ from torch import Tensor
 from kdforge import Dataset, Outputs, Panel, Picture, Reporter, Targets
 from kdforge_plugins.images.split import ImageSplit
 
-_CONFUSIONS, _IMAGES, _SIDE = 15, 21, 120
+_CONFUSIONS, _SHOWN, _SIDE, _CHARACTERS = 15, 21, 120, 300
+
+Answers = dict[int, dict[str, str]]
+"""For some validation rows, the class that the label and each model give."""
 
 
 class ClassReport(Reporter):
@@ -45,7 +50,7 @@ class ClassReport(Reporter):
             for number in np.argsort(right[0], kind="stable")
             if counts[number]
         ]
-        header = ["Class", "Images", *map(str.title, roles)]
+        header = ["Class", "Samples", *map(str.title, roles)]
         return Panel(
             title="Results by class", text="Accuracy, with the student's worst first.", header=header, rows=rows
         )
@@ -67,14 +72,34 @@ class ClassReport(Reporter):
         other = "teacher" if "teacher" in seen else "label"
         sureness = np.minimum(seen["student confidence"], seen.get("teacher confidence", 1))
         rows = np.flatnonzero((seen["student"] != seen[other]) & (seen[other] >= 0))
+        surest = rows[np.argsort(-sureness[rows], kind="stable")[:_SHOWN]]
+        roles = [role for role in ("label", "teacher", "student") if role in seen]
+        answers = {
+            row: {role: self._data.classes[seen[role][row]] if seen[role][row] >= 0 else "" for role in roles}
+            for row in surest.tolist()
+        }
+        text = f"They differ on {len(rows):,} of {len(sureness):,} samples. The surest of those come first."
+        return self.showing(Panel(title=f"Where the student and the {other} disagree", text=text), answers)
+
+    def showing(self, panel: Panel, answers: Answers) -> Panel:
+        raise NotImplementedError
+
+
+class ImageReport(ClassReport):
+    def showing(self, panel: Panel, answers: Answers) -> Panel:
         pictures, split = [], self._data.val
-        for row in rows[np.argsort(-sureness[rows], kind="stable")[:_IMAGES]] if isinstance(split, ImageSplit) else ():
+        for row, named in answers.items() if isinstance(split, ImageSplit) else ():
             source, encoded = split.sources[row], io.BytesIO()  # type: ignore[attr-defined]
             ImageOps.pad(source.image(_SIDE), (_SIDE, _SIDE), Image.Resampling.BICUBIC, "white").save(
                 encoded, "JPEG", quality=88
             )
-            roles = [role for role in ("label", "teacher", "student") if role in seen and seen[role][row] >= 0]
-            lines = [*(f"{role}: {self._data.classes[seen[role][row]]}" for role in roles), PurePath(source.name).name]
+            lines = [*(f"{role}: {name}" for role, name in named.items() if name), PurePath(source.name).name]
             pictures.append(Picture(encoded.getvalue(), "\n".join(lines), "jpeg", _SIDE))
-        text = f"They differ on {len(rows):,} of {len(sureness):,} images. The surest of those come first."
-        return Panel(title=f"Where the student and the {other} disagree", text=text, pictures=pictures)
+        return replace(panel, pictures=pictures)
+
+
+class TextReport(ClassReport):
+    def showing(self, panel: Panel, answers: Answers) -> Panel:
+        split: Any = self._data.val
+        rows = [[split.sources[row].shown[:_CHARACTERS], *named.values()] for row, named in answers.items()]
+        return replace(panel, header=["Text", *map(str.title, next(iter(answers.values()), ()))], rows=rows)

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from kdforge import Calibration, Dataset, Outputs, Student, Targets, UserError
 from kdforge_plugins.evaluators.calibration import calibration_error
-from kdforge_plugins.models.image_model import ImageModel
+from kdforge_plugins.models.classifier import Classifier
 
 _LEAST_LABELLED, _WIDEST = 20, math.log(20)
 
 
 class Temperature(Calibration):
-    """Fitted on every other labelled validation image, and judged on the rest."""
+    """Fitted on every other labelled validation sample, and judged on the rest."""
 
     def __init__(self, student: Student, data: Dataset) -> None:
         if data.val.labelled.sum() < _LEAST_LABELLED:
-            raise UserError(f"needs {_LEAST_LABELLED} or more labelled validation images.")
-        if not isinstance(student, ImageModel):
+            raise UserError(f"needs {_LEAST_LABELLED} or more labelled validation samples.")
+        if not isinstance(student, Classifier):
             raise UserError("works with the built-in students only.")
         student.scale_logits(1)  # refuses now what it would refuse later
         self._student = student

@@ -1,4 +1,4 @@
-"""The recipe that `kdforge init` writes for a set of images."""
+"""The recipe that `kdforge init` writes for images or clips."""
 
 import math
 import statistics
@@ -10,6 +10,10 @@ from kdforge import Console
 
 _MEASURED_IMAGES = 32
 _SKEW = 5  # the ratio of the largest class to the smallest at which sampling is evened out
+
+
+def line(text: str, comment: str, present: object = True) -> list[str]:
+    return [f"{text:<38} # {comment}" if comment else text] if present else []
 
 
 def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Console) -> str:
@@ -34,9 +38,6 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
     balance = len(counts) and counts.max() >= _SKEW * counts.min()
     labelled = bool(len(counts))
     teaches_logits = labelled or not data.classes
-
-    def line(text: str, comment: str, present: object = True) -> list[str]:
-        return [f"{text:<38} # {comment}" if comment else text] if present else []
 
     return "\n".join(
         [
@@ -73,6 +74,7 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             *line("ce = { label_smoothing = 0.1 }", "the labels", labelled),
             *line("hkd = { temperature = 1 }", "the teacher's class probabilities", teaches_logits),
             *line("hint = {}", "the maps of its last two stages"),
+            *line("temporal_relation = {}", "which frames of a clip it finds alike", "frames" in data.facts),
             *line("rkd_distance = { weight = 5 }", "the distances between its embeddings"),
             *line("rkd_angle = { weight = 10 }", "and their angles; raise both for closer geometry"),
             "",

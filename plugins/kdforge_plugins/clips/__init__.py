@@ -1,0 +1,1 @@
+"""Classifying clips with image models: their data, evaluator and task."""

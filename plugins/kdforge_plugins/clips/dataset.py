@@ -1,0 +1,87 @@
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from kdforge import UserError, digest
+from kdforge_plugins.clips.sources import clip_at, clips_under, is_video
+from kdforge_plugins.datasets.files import files_under, starts_with_images
+from kdforge_plugins.datasets.folder import rows_in_folders
+from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.rows import Row
+from kdforge_plugins.images.augment import Augment, View, cropped, draw_view, finished
+from kdforge_plugins.images.decode import BadImage
+from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.split import ImageSplit, mapped
+
+
+@dataclass(eq=False, kw_only=True)
+class ClipSplit(ImageSplit):
+    """Batches are (B, frames, H, W, channels). A view makes one set of choices for all its frames."""
+
+    frames: int
+    for_device: bool = False
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        code = [file.read_bytes() for file in (Path(__file__), Path(__file__).with_name("sources.py"))]
+        return digest(ImageSplit.fingerprint.func(self), self.frames, *code)  # type: ignore[attr-defined]
+
+    def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
+        return self.frames, *form.size, form.channels
+
+    def _unmixed_inputs(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
+        def framed(row: int, view: View | None) -> list[list[Image.Image]]:
+            clip: Any = self.sources[row]
+            phase = random.Random(f"{self._seed_of(row, number)}/time").random() if view else 0.5
+            try:
+                frames = clip.frames(self.frames, phase)
+            except BadImage as error:
+                raise UserError(f"{clip.name}: {error}.") from error
+            return [[cropped(im, view, form) if view else form.for_evaluation(im) for im in frames] for form in forms]
+
+        augment = self.augment
+        views = [draw_view(augment, self._seed_of(row, number)) if augment else None for row in rows.tolist()]
+        batches = [np.empty((len(rows), *self._sample_shape(form)), np.uint8) for form in forms]
+        for position, (view, each) in enumerate(zip(views, mapped(framed, rows.tolist(), views, True), strict=True)):
+            for batch, frames, form in zip(batches, each, forms, strict=True):
+                images = [finished(im, view, form, augment) if view and augment else im for im in frames]
+                batch[position] = np.stack(images).reshape(batch.shape[1:])
+        return batches
+
+
+@dataclass(eq=False, kw_only=True)
+class Clips(ClassDataset):
+    """Clips in a folder for each class, with or without `train`, `val` and `test` folders above those.
+
+    A clip is a folder of frames, or a video file, which needs `kdforge[video]`. Clips outside any class folder, or in
+    one named `unlabelled`, have no label.
+    """
+
+    task, noun = "clip_classification", "clips"
+
+    path: Annotated[Path, "the folder"]
+    frames: Annotated[int, Field(ge=2, le=256), "taken from each clip, evenly spaced"] = 8
+    augment: Augment = Augment()
+
+    @classmethod
+    def fits(cls, path: Path) -> float:
+        """Folders of frames look just like folders of images, which are the likelier."""
+        if not path.is_dir():
+            return 0
+        has_videos = any(is_video(file) for _, file in islice(files_under(path), 100))
+        return 2.5 if has_videos and not starts_with_images(path) else 0.5
+
+    def rows(self) -> list[Row]:
+        self.facts = {"frames": self.frames}
+        return rows_in_folders(self.path, clips_under, clip_at, self)
+
+    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ClipSplit:
+        return ClipSplit(sources, labels, contents, self.augment if training else None, self.seed, frames=self.frames)

@@ -1,0 +1,72 @@
+"""Loads splits with Hugging Face `datasets`, from its hub or from local shards."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kdforge import Console, UserError, cache_folder, digest, require
+from kdforge_plugins.datasets.files import files_under
+from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED
+from kdforge_plugins.images.sources import stamp_of
+
+BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
+
+
+def has_parquet(folder: Path) -> bool:
+    return any(next(folder.glob(f"{depth}*.parquet"), None) for depth in ("", "*/"))
+
+
+def parts_of(name: str | None, config: str | None, path: Path | None, console: Console) -> Iterator[tuple[str, Any]]:
+    """Each split that has one of the usual names, with that name."""
+    if bool(name) == bool(path):
+        raise UserError("give either `name`, for the hub, or `path`, for local files.")
+    for split, part in _load(name, config, path, console).items():
+        if split.lower() in (*SPLITS, *UNLABELLED):
+            yield split, part
+        else:
+            console.note(f'Not using the split "{split}".')
+
+
+def _load(name: str | None, config: str | None, path: Path | None, console: Console) -> dict[str, Any]:
+    library = require("datasets", "datasets")
+    if not console.is_terminal:
+        library.disable_progress_bars()
+    try:
+        if path is None:
+            return dict(library.load_dataset(name, config))
+        # The library's own cache would miss a file that was replaced and given its old time.
+        return {
+            split: library.load_dataset(
+                BUILDERS[Path(files[0]).suffix.lower()],
+                data_files=[glob.escape(file) for file in files],
+                split="train",
+                cache_dir=str(
+                    cache_folder() / "kdforge-downloads" / digest([(f, stamp_of(Path(f).stat())) for f in files])
+                ),
+            )
+            for split, files in _shards(path).items()
+        }
+    except UserError:
+        raise
+    except Exception as error:  # from the hub, Arrow or tar, with no common base
+        cause = error.__cause__ or error
+        message = f"can't load {name or path} ({type(cause).__name__}: {cause})"
+        raise UserError(message, "name" if name else "path") from error
+
+
+def _shards(path: Path) -> dict[str, list[str]]:
+    if path.is_file() and path.suffix.lower() not in BUILDERS:
+        raise UserError(f"{path} is neither a .parquet file nor a .tar shard.", "path")
+    if path.is_file():
+        return {"train": [str(path)]}
+    shards = defaultdict(list)
+    for folders, file in files_under(path):
+        if Path(file).suffix.lower() in BUILDERS:
+            words = re.findall("[a-z]+", " ".join((*folders, Path(file).stem)).lower())
+            shards[next((SPLITS.get(w, w) for w in words if w in SPLITS or w in UNLABELLED), "train")].append(file)
+    if not shards:
+        raise UserError(f"{path} holds no .parquet files or .tar shards.", "path")
+    return shards

@@ -1,0 +1,33 @@
+"""What every data set of images with classes shares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from kdforge import UserError
+from kdforge_plugins.datasets.files import images_under
+from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.rows import Row
+from kdforge_plugins.images.augment import Augment
+from kdforge_plugins.images.sources import File
+from kdforge_plugins.images.split import ImageSplit
+
+
+@dataclass(eq=False, kw_only=True)
+class ImageDataset(ClassDataset):
+    task, noun = "classification", "images"
+
+    unlabelled: Annotated[Path | None, "a folder of more training images, without labels"] = None
+    augment: Augment = Augment()
+
+    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ImageSplit:
+        return ImageSplit(sources, labels, contents, self.augment if training else None, self.seed)
+
+    def extra_rows(self, listed: list[Row]) -> list[Row]:
+        paths = [path for _, path in images_under(self.unlabelled)] if self.unlabelled else []
+        if self.unlabelled and not paths:
+            raise UserError(f"{self.unlabelled} holds no images.", "unlabelled")
+        known = {row.source.name for row in listed}
+        return [Row(File(path)) for path in paths if path not in known]

@@ -1,0 +1,89 @@
+"""Data sets whose samples have classes: one class list for every split, and evening out skewed ones."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from kdforge import UserError, digest, suggest
+from kdforge_plugins.datasets.base import RowDataset
+from kdforge_plugins.datasets.rows import Row, labels_of, some
+
+
+@dataclass(eq=False, kw_only=True)
+class ClassDataset(RowDataset):
+    """A subclass gives `rows` and `new_split`, which has `labels`, `contents` and `class_weights`."""
+
+    balance: Annotated[Literal["none", "sampling", "weights"], "how to even out skewed classes"] = "none"
+    class_order: Annotated[tuple[str, ...], "every class, in the order to number them; unset: by name"] = ()
+
+    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> Any:
+        raise NotImplementedError
+
+    def declared_classes(self) -> list[str]:
+        """The order that the source itself gives its classes, if any. Called after `rows`."""
+        return []
+
+    def summary(self) -> str:
+        return (
+            f"{len(self.train):,} training {self.noun} ({self.train.labelled.sum():,} labelled), "
+            f"{len(self.val):,} for validation, {len(self.classes):,} classes"
+        )
+
+    def contents(self) -> dict[str, str]:
+        splits = {"training": self.train, "validation": self.val}
+        return super().contents() | {f"the {name} labels": digest(s.labels.tobytes()) for name, s in splits.items()}
+
+    def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
+        trained = labels_of(train) or labels_of(val)
+        declared = list(self.class_order) or self.declared_classes()
+        if len(set(declared)) < len(declared):
+            raise UserError(f'names "{Counter(declared).most_common(1)[0][0]}" twice.', "class_order")
+        classes = declared or sorted(trained)
+        if unknown := sorted((trained | labels_of(val)) - set(classes)):
+            if declared:
+                raise UserError(f"leaves out {some(unknown)}.", "class_order")
+            hint = suggest(unknown[0], classes)
+            raise UserError(f"validation has classes that training lacks: {some(unknown)}. {hint}".strip(), "path")
+        if len(classes) == 1:
+            hint = f"If a folder holds the classes, point at it; if the {self.noun} have no labels, leave them out."
+            raise UserError(f'has only one class, "{classes[0]}". {hint}', "path")
+        if not declared:
+            _refuse_twins(classes)
+        return classes
+
+    def split_of(self, rows: list[Row], training: bool) -> Any:
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes)}
+        if self.classes and (unknown := sorted(labels_of(rows) - set(self.classes))):
+            raise UserError(
+                f"has classes that the run lacks: {some(unknown)}. {suggest(unknown[0], self.classes)}", "path"
+            )
+        labels = np.array([numbers.get(row.label, -1) for row in rows], np.int64)
+        contents = digest(b"".join(row.content for row in rows))
+        split = self.new_split([row.source for row in rows], labels, contents, training)
+        if training:
+            self._balance(split)
+        return split
+
+    def _balance(self, split: Any) -> None:
+        """Every class gets the same total weight, and the labelled rows together keep theirs."""
+        counts = np.bincount(split.labels[split.labelled])
+        if self.balance == "none" or not counts.any():
+            return
+        weights = (counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)).astype(np.float32)
+        if self.balance == "weights":
+            split.class_weights = weights
+        else:
+            split.sampling_weights = np.where(split.labelled, weights[split.labels], 1.0).astype(np.float64)
+
+
+def _refuse_twins(classes: list[str]) -> None:
+    """ "Cat" and "cat", or "1" and "1.0", are more often one class typed two ways than two classes."""
+    spellings = defaultdict(list)
+    for name in classes:
+        plain = " ".join(name.casefold().split())
+        spellings[plain.removesuffix(".0")].append(f'"{name}"')
+    if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        fix = "Spell each class one way or, if they really differ, list every class in data.class_order."
+        raise UserError(f"these classes differ only in spelling: {some(twins)}. {fix}", "path")

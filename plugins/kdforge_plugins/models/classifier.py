@@ -1,0 +1,49 @@
+"""What fitting a teacher and calibrating a student need of a model that ends in classes."""
+
+from typing import Any
+
+import torch
+
+from kdforge import Student
+
+
+class Classifier(Student):
+    """`namings` are the known names of its outputs. `trained` and `has_head` tell of the weights that it began with."""
+
+    namings: list[list[str]]
+    trained: bool
+    has_head: bool
+
+    @property
+    def classifier(self) -> Any:
+        """The last layer, whose `weight` has a row for each class."""
+        raise NotImplementedError
+
+    @property
+    def embedding_width(self) -> int:
+        return self.classifier.weight.shape[1]
+
+    def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
+        """A new classifier, which starts from these `rows` of the old one if any are given."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def take_rows(self, old: Any, rows: list[int]) -> None:
+        for name, parameter in self.classifier.named_parameters():
+            kept = getattr(old, name)
+            parameter.zero_() if kept is None else parameter.copy_(kept[rows])
+
+    def scale_logits(self, factor: float) -> None:
+        """In the classifier's own weights, so that it holds wherever they go."""
+        with torch.no_grad():
+            for parameter in self.classifier.parameters():
+                parameter *= factor
+
+
+def rows_by_name(classes: list[str], namings: list[list[str]]) -> list[int] | None:
+    """Where each class is among a classifier's outputs, if one of its namings has them all, once each."""
+    for naming in namings:
+        rows = {name: row for row, name in enumerate(naming)}
+        if classes and all(name in rows and naming.index(name) == rows[name] for name in classes):
+            return [rows[name] for name in classes]
+    return None

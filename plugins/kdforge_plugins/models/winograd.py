@@ -1,0 +1,119 @@
+"""Faster 3x3 convolutions in float32 on a CPU, by Winograd's F(4x4, 3x3) (Lavin and Gray 2016).
+
+It needs a quarter of the multiplications. cuDNN does the same on a GPU, but oneDNN doesn't on these CPUs.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_POINTS = (0.0, 0.7, -0.7, 1.5, -1.5)  # and infinity; these round far less than the usual 0, ±1, ±2
+_LEAST_CHANNELS, _LEAST_TILES = 64, 64
+_CHUNK_TILES = 256  # which stay in the cache from one product to the next
+
+
+class FasterConvolutions(TorchFunctionMode):
+    """While it is entered, the convolutions that gain from it go this way. No module is changed."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1) and _gains(*args[:2]):
+            maps, weight, bias = args[:3]
+            result = _Convolution.apply(maps, weight)
+            return result if bias is None else result + bias[:, None, None]
+        return func(*args, **kwargs or {})
+
+
+def _gains(maps: Tensor, weight: Tensor) -> bool:
+    if maps.ndim != 4 or maps.dtype != torch.float32 or not maps.is_contiguous(memory_format=torch.channels_last):
+        return False
+    tiles = len(maps) * _tiles_along(maps.shape[2]) * _tiles_along(maps.shape[3])
+    filled = len(maps) * maps.shape[2] * maps.shape[3] / max(16 * tiles, 1)
+    return (
+        weight.shape[2:] == (3, 3)
+        and min(weight.shape[:2]) >= _LEAST_CHANNELS
+        and tiles >= _LEAST_TILES
+        and filled > 0.6
+    )
+
+
+def _tiles_along(side: int) -> int:
+    return -(-side // 4)
+
+
+@cache
+def _transforms() -> tuple[Tensor, Tensor, Tensor]:
+    """Of a flattened 6x6 input tile (36, 36), of a kernel (36, 9), and back to a 4x4 output tile (16, 36)."""
+
+    def values(terms: int) -> Tensor:
+        """From a polynomial's coefficients to its values at the points."""
+        finite = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(terms)
+        return torch.cat([finite, torch.eye(terms)[-1:]])
+
+    data, kernel, result = (
+        torch.kron(m.contiguous(), m.contiguous()).float() for m in (values(6).inverse().T, values(3), values(4).T)
+    )
+    return data, kernel, result
+
+
+def _spread(maps: Tensor, side: int, transform: Tensor) -> Tensor:
+    """(B, H, W, C) to (36, tiles, C), from the tiles of this side that lie around each 4x4 block."""
+    margin, (_, height, width, channels) = (side - 4) // 2, maps.shape
+    padding = (0, 0, margin, margin + -width % 4, margin, margin + -height % 4)
+    tiles = (F.pad(maps, padding) if any(padding) else maps).unfold(1, side, 4).unfold(2, side, 4)
+    return _each(transform, tiles.movedim(3, -1).reshape(-1, side * side, channels)).transpose(0, 1)
+
+
+def _each(transform: Tensor, tiles: Tensor) -> Tensor:
+    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
+
+
+def _chunk(maps: Tensor) -> int:
+    """How many of (B, H, W, C) to take at once."""
+    return -(-_CHUNK_TILES // (_tiles_along(maps.shape[1]) * _tiles_along(maps.shape[2])))
+
+
+def _convolved(maps: Tensor, kernels: Tensor) -> Tensor:
+    """(B, C, H, W) by (3, 3, C, K) gives (B, K, H, W)."""
+    data, kernel, result = _transforms()
+    (count, _, height, width), made = maps.shape, kernels.shape[3]
+    spread_kernels = (kernel @ kernels.reshape(9, -1)).view(36, -1, made)
+    output = torch.empty(count, made, height, width, memory_format=torch.channels_last)
+    maps, down, across = maps.permute(0, 2, 3, 1), _tiles_along(height), _tiles_along(width)
+    for part, target in zip(maps.split(_chunk(maps)), output.permute(0, 2, 3, 1).split(_chunk(maps)), strict=True):
+        blocks = _each(result, torch.bmm(_spread(part, 6, data), spread_kernels).transpose(0, 1))
+        blocks = blocks.view(-1, down, across, 4, 4, made).transpose(2, 3)
+        if height % 4 or width % 4:
+            target.copy_(blocks.reshape(-1, 4 * down, 4 * across, made)[:, :height, :width])
+        else:
+            target.view(blocks.shape).copy_(blocks)
+    return output
+
+
+def _weight_gradient(maps: Tensor, upstream: Tensor) -> Tensor:
+    data, kernel, result = _transforms()
+    maps, upstream = maps.permute(0, 2, 3, 1), upstream.permute(0, 2, 3, 1)
+    total = maps.new_zeros(36, upstream.shape[3], maps.shape[3])
+    for part, slope in zip(maps.split(_chunk(maps)), upstream.split(_chunk(maps)), strict=True):
+        total.baddbmm_(_spread(slope, 4, result.T).mT, _spread(part, 6, data))
+    return (kernel.T @ total.view(36, -1)).view(3, 3, *total.shape[1:]).permute(2, 3, 0, 1)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, maps: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(maps, weight)
+        return _convolved(maps, weight.permute(2, 3, 1, 0))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (maps, weight), needs = context.saved_tensors, context.needs_input_grad
+        return (
+            _convolved(upstream, weight.flip(2, 3).permute(2, 3, 0, 1)) if needs[0] else None,
+            _weight_gradient(maps, upstream) if needs[1] else None,
+        )

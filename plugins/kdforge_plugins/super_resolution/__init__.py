@@ -1,0 +1,1 @@
+"""Enlarging pictures: the data, models, evaluator and task."""

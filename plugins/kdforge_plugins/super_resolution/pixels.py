@@ -1,0 +1,36 @@
+"""Between sharp pictures, their small versions, and what a model predicts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class SmallForm:
+    """Input is (B, H, W, 3) bytes, of any size. The prediction is (B, 3, scale · H, scale · W), from 0 to 1."""
+
+    scale: int
+
+
+def _resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def shrunk(picture: np.ndarray, scale: int) -> np.ndarray:
+    return _resized(picture, picture.shape[0] // scale, picture.shape[1] // scale)
+
+
+def bicubic(picture: np.ndarray, scale: int) -> np.ndarray:
+    """What enlarging with no model makes of a sharp picture's small version."""
+    return _resized(shrunk(picture, scale), *picture.shape[:2])
+
+
+def as_floats(pictures: Tensor) -> Tensor:
+    return pictures.movedim(-1, -3) / 255
+
+
+def as_bytes(predictions: Tensor) -> np.ndarray:
+    return (255 * predictions.detach()).round_().clamp_(0, 255).to(torch.uint8).movedim(-3, -1).cpu().numpy()

@@ -1,0 +1,1 @@
+"""Classifying text with transformers: its data, models and task."""

@@ -1,0 +1,133 @@
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from kdforge import UserError
+from kdforge_plugins.datasets.arrow import has_parquet, parts_of
+from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, Names, Reader, has_column, tables_at
+from kdforge_plugins.datasets.files import starts_with_images
+from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row
+from kdforge_plugins.datasets.sheet import Sheet, as_cell, read_json_lines, read_lines, read_sheet
+from kdforge_plugins.datasets.table import IMAGE_NAMES
+from kdforge_plugins.text.split import Text, TextAugment, TextSplit
+
+_JSON = (".jsonl", ".ndjson", ".json")
+ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson")
+_SPLITS = SPLITS | {"dev": "val"} | {name: name for name in UNLABELLED}
+_NAMES: Names = {
+    "text": (
+        ("sentence1", "text1", "question1", "premise"),
+        ("text", "sentence", "question", "review", "content", "document", "comment", "message", "tweet", "body"),
+    ),
+    "pair": (("sentence2", "text2", "question2", "hypothesis", "textpair"),),
+    **COMMON_NAMES,
+    "label": (*COMMON_NAMES["label"], ("sentiment", "intent", "topic")),
+}
+
+
+@dataclass(eq=False, kw_only=True)
+class TextTable:
+    """How a file of texts is read."""
+
+    text_column: Column = None
+    pair_column: Annotated[str | None, 'the second text of a pair; unset: found by its usual names; "": none'] = None
+    label_column: LabelColumn = None
+    split_column: Column = None
+    group_column: Column = None
+    separator: Annotated[str | None, Field(min_length=1, max_length=1), "unset: found from the first line"] = None
+    encoding: str = "utf-8-sig"
+
+    def sheet(self, path: Path, rows: int | None = None) -> Sheet:
+        ending = path.suffix.lower()
+        if ending == ".txt" and not self.separator:
+            return read_lines(path, self.encoding, self.text_column or "text")
+        if ending in _JSON:
+            return read_json_lines(path, self.encoding, rows)
+        return read_sheet(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
+
+    def rows_of(self, sheet: Sheet, split: str) -> list[Row]:
+        reader = Reader(_NAMES, self, _SPLITS)
+        rows = []
+        for place, own_split, cell in reader.rows(sheet, split):
+            parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
+            # Whole numbers are saved as 1.0 from a column that has gaps.
+            label = cell["label"] and re.sub(r"^(-?\d+)\.0$", r"\1", cell["label"])
+            rows.append(Row(Text(place, parts), label, own_split, cell["group"]))
+        reader.refuse_faults()
+        return rows
+
+
+@dataclass(eq=False, kw_only=True)
+class Texts(TextTable, ClassDataset):
+    """Texts, or pairs of texts, with a class each: in CSV, TSV, JSON Lines or Parquet, or on the Hugging Face hub.
+
+    An empty label makes a row unlabelled. Files named after splits, such as `train.csv` and `dev.csv`, are read
+    together. Parquet and the hub need `kdforge[datasets]`.
+    """
+
+    task, noun = "text_classification", "texts"
+    located_by = ("path", "name", "config")
+
+    path: Annotated[Path | None, "a file, or the folder that holds the files"] = None
+    name: Annotated[str | None, "on the hub"] = None
+    config: Annotated[str | None, "the hub data set's configuration"] = None
+    unlabelled: Annotated[Path | None, "more training texts: a table, or a .txt file with one on each line"] = None
+    augment: TextAugment = TextAugment()
+
+    @classmethod
+    def fits(cls, path: Path) -> float:
+        """Better than a table of images only if it names texts, and nothing points to images."""
+        for table in tables_at(path, ENDINGS):
+            with suppress(UserError):
+                sheet = TextTable().sheet(table, rows=1) if table.suffix.lower() in (*ENDINGS, *_JSON) else None
+                if sheet and has_column(sheet, _NAMES["text"]) and not has_column(sheet, IMAGE_NAMES):
+                    return 0.5 if starts_with_images(table.parent) else 4
+        return 0.5 if path.is_file() or tables_at(path, ENDINGS) or has_parquet(path) else 0
+
+    def rows(self) -> list[Row]:
+        self._names: list[str] = []
+        return [row for sheet, split in self._sheets() for row in self.rows_of(sheet, split)]
+
+    def _sheets(self) -> Iterator[tuple[Sheet, str]]:
+        path = self.path
+        if path and not self.name and not (has_parquet(path) if path.is_dir() else path.suffix.lower() == ".parquet"):
+            for table, split in Reader(_NAMES, self, _SPLITS).tables(path, ENDINGS):
+                self.console.note(f"Reading {table}")
+                yield self.sheet(table), split
+        else:
+            for name, part in parts_of(self.name, self.config, path, self.console):
+                yield self._sheet_of(name, part), _SPLITS[name.lower()]
+
+    def _sheet_of(self, name: str, part: Any) -> Sheet:
+        """By the library's convention, a negative number in a column of classes is no label."""
+        header, columns = list(part.features), []
+        for column in header:
+            values, names = part.data.column(column).to_pylist(), getattr(part.features[column], "names", None)
+            if names:
+                values = [None if value is None or value < 0 else names[value] for value in values]
+            columns.append(list(map(as_cell, values)))
+        sheet = Sheet(Path(name), header, list(enumerate(map(list, zip(*columns, strict=True)))))
+        if (label := Reader(_NAMES, self, _SPLITS).column(sheet, "label", needs_labels=False)) is not None:
+            self._names = self._names or getattr(part.features[header[label]], "names", [])
+        return sheet
+
+    def declared_classes(self) -> list[str]:
+        return self._names
+
+    def extra_rows(self, listed: list[Row]) -> list[Row]:
+        if self.unlabelled and not self.unlabelled.is_file():
+            raise UserError(f"{self.unlabelled} is a folder. Name one file of texts.", "unlabelled")
+        return self.rows_of(self.sheet(self.unlabelled), UNLABELLED[0]) if self.unlabelled else []
+
+    def hashes(self, sources: list[Text]) -> list[bytes | str]:
+        return [text.content if text.parts[0] else "has no text" for text in sources]
+
+    def new_split(self, sources: list[Text], labels: np.ndarray, contents: str, training: bool) -> TextSplit:
+        return TextSplit(sources, labels, contents, self.augment if training else TextAugment(), self.seed)

@@ -1,0 +1,142 @@
+"""Text models from Hugging Face transformers, as teachers and students."""
+
+import copy
+import inspect
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from kdforge import ModelContext, Outputs, Split, UserError
+from kdforge_plugins.models.adapting import Adapting, Finetune
+from kdforge_plugins.models.classifier import rows_by_name
+from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transformers
+from kdforge_plugins.models.network import downloading
+from kdforge_plugins.text.model import TextModel
+from kdforge_plugins.text.split import TextForm
+
+Name = Annotated[str, "a name on the hub, or a folder from `save_pretrained`"]
+Pretrained = Annotated[bool, "start from its weights"]
+_LENGTH = Field(ge=8, le=32768)
+_USUAL_LENGTH = 128
+
+
+def _text_model(source: str, name: str, download: bool, max_length: int, layers: Sequence[int] = ()) -> TextModel:
+    library = quiet_transformers()
+    with downloading(name):
+        config = library.AutoConfig.from_pretrained(source, **SAFELY)
+        if config.is_encoder_decoder:
+            raise UserError(f"{name} has an encoder and a decoder. Choose a model with one stack, as BERT.", "model")
+        tokenizer = library.AutoTokenizer.from_pretrained(source, **SAFELY)
+        net, has_head, namings = load_classifier(library.AutoModelForSequenceClassification, source, config, download)
+    if layers:
+        net = _with_layers(net, layers)
+    model = TextModel(net, tokenizer, _form_of(net, tokenizer, name, max_length), name)
+    model.trained, model.has_head = download, has_head
+    model.namings = namings + [[label.lower() for label in naming] for naming in namings]
+    return model
+
+
+def _form_of(net: Any, tokenizer: Any, name: str, max_length: int) -> TextForm:
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{name} has no tokenizer that the `tokenizers` library reads. Save one beside it.", "model")
+    most = getattr(net.config, "max_position_embeddings", max_length)
+    most -= getattr(getattr(net.base_model, "embeddings", None), "padding_idx", -1) + 1  # RoBERTa counts from there
+    if 0 < most < max_length:
+        raise UserError(f"{name} takes at most {most} tokens.", "max_length")
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"  # GPT-2 has none
+    net.config.pad_token_id = tokenizer.pad_token_id
+    settings = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    segments = "token_type_ids" in set(tokenizer.model_input_names) & inspect.signature(net.forward).parameters.keys()
+    return TextForm(
+        tokenizer=json.dumps(settings), max_length=max_length, pad_id=tokenizer.pad_token_id, segments=segments
+    )
+
+
+def _with_layers(net: Any, layers: Sequence[int]) -> Any:
+    """Built anew from its configuration, so that it is what `from_pretrained` will build."""
+    config, depth = copy.deepcopy(net.config), net.config.num_hidden_layers
+    stacks = [
+        path for path, module in net.named_modules() if isinstance(module, nn.ModuleList) and len(module) == depth
+    ]
+    if max(layers) > depth or not stacks:
+        raise UserError(f"the model has layers 1 to {depth}." if stacks else "its layers share weights.", "layers")
+    if kinds := getattr(config, "layer_types", None):
+        config.layer_types = [kinds[layer - 1] for layer in layers]
+    config.num_hidden_layers = len(layers)
+    net.set_submodule(stacks[0], nn.ModuleList(net.get_submodule(stacks[0])[layer - 1] for layer in layers))
+    smaller = type(net)(config)
+    if smaller.load_state_dict(net.state_dict(), strict=False).missing_keys:
+        raise UserError("this model's first layer differs from the others. Begin with 1.", "layers")
+    return smaller
+
+
+def text_student(
+    context: ModelContext,
+    *,
+    model: Name,
+    pretrained: Pretrained = True,
+    layers: Annotated[tuple[PositiveInt, ...], "keep only these of its layers, counted from 1; unset: all"] = (),
+    max_length: Annotated[int, _LENGTH, "in tokens; a longer text is cut"] = _USUAL_LENGTH,
+) -> TextModel:
+    """A text model from Hugging Face, or some of its layers. Needs `kdforge[transformers]`."""
+    if context.saved:
+        student = _text_model(str(context.saved), model, False, max_length)
+    else:
+        student = _text_model(model, model, pretrained, max_length, layers)
+    student.set_classes(context.classes, rows_by_name(context.classes, student.namings))
+    return student
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFinetune(Finetune):
+    epochs: PositiveInt = 3
+    lr: Annotated[PositiveFloat, "of the classifier"] = 1e-4
+    backbone_lr: PositiveFloat = 3e-5
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TextTeacher(Adapting):
+    """A text model from Hugging Face, such as a BERT. Needs `kdforge[transformers]`.
+
+    Its layers are given to losses only if it has the student's tokenizer and `max_length`.
+    """
+
+    model: Name
+    pretrained: Pretrained = True
+    max_length: Annotated[int | None, _LENGTH, "in tokens; unset: the student's"] = None
+    finetune: TextFinetune = TextFinetune()
+
+    def classifier(self, context: ModelContext) -> TextModel:
+        theirs = context.student_form if isinstance(context.student_form, TextForm) else None
+        length = self.max_length or (theirs.max_length if theirs else _USUAL_LENGTH)
+        model = _text_model(self.model, self.model, self.pretrained, length)
+        self._differs = ""
+        if theirs and _cutting(theirs) != _cutting(model.input_form):
+            self._differs = "tokenizers"
+        elif theirs and theirs.max_length != length:
+            self._differs = "`max_length`s"
+        return model
+
+    def finetuning_split(self, train: Split) -> Split:
+        return train.unmixed()
+
+    def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
+        return None if self._withholds(key) else super().output(key, sources)
+
+    def why_missing(self, key: str) -> str:
+        if self._withholds(key):
+            return f"The models' {self._differs} differ, so their tokens don't line up. Use logits and the embedding."
+        return super().why_missing(key)
+
+    def _withholds(self, key: str) -> bool:
+        return bool(self._differs) and (key == "mask" or key.startswith("features."))
+
+
+def _cutting(form: TextForm) -> list[Any]:
+    """What decides where a text is cut into tokens."""
+    settings = json.loads(form.tokenizer)
+    return [settings[key] for key in ("normalizer", "pre_tokenizer", "model", "post_processor")]

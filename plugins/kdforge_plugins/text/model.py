@@ -1,0 +1,120 @@
+"""A transformers sequence classifier as the core sees it: tokens in; logits, the embedding and any layer out."""
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kdforge import Outputs
+from kdforge_plugins.models.classifier import Classifier
+from kdforge_plugins.models.folding import cast_weights
+from kdforge_plugins.models.hub import read_classifier, save_classifier
+from kdforge_plugins.text.split import TextForm
+
+_GROUPS, _LEAST_IN_GROUP = 4, 8
+
+Tokens = dict[str, Tensor]
+
+
+class TextModel(Classifier):
+    """The embedding is the mean of the last layer over the real tokens. Features are (B, max_length, width), and zero
+    where there is padding: "layer0" is what enters the first layer, and the stages end each quarter of the layers."""
+
+    input_form: TextForm
+
+    def __init__(self, net: Any, tokenizer: Any, form: TextForm, name: str) -> None:
+        super().__init__()
+        self.net, self._tokenizer, self.input_form, self.name = net, tokenizer, form, name
+        self.classes: list[str] | None = None
+        self.settings = net.config.to_json_string()  # so that the store's key covers them
+        inside = set(net.base_model.modules())
+        self._head_path = [path for path, m in net.named_modules() if isinstance(m, nn.Linear) and m not in inside][-1]
+        depth = net.config.num_hidden_layers
+        self._layers = {f"layer{number}": number for number in range(depth + 1)}
+        self._layers |= {f"stage{quarter}": math.ceil(quarter * depth / 4) for quarter in range(1, 5)}
+
+    @property
+    def classifier(self) -> Any:
+        return self.net.get_submodule(self._head_path)
+
+    @property
+    def embedding_width(self) -> int:
+        return self.net.config.hidden_size
+
+    def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
+        old, self.classes = self.classifier, classes
+        self.net.num_labels = self.net.config.num_labels = count = max(len(classes), 1)
+        self.net.config.problem_type = "single_label_classification" if classes else None
+        self.net.set_submodule(self._head_path, nn.Linear(old.in_features, count, bias=old.bias is not None))
+        if rows:
+            self.take_rows(old, rows)
+
+    def forward(self, inputs: Tokens, wanted: Collection[str] = ()) -> Outputs:
+        mask = inputs["attention_mask"].bool()
+        names = [name for name in self._layers if f"features.{name}" in wanted]
+        # Finding the lengths would make a GPU wait, and a compiled model would be compiled again for each.
+        by_length = mask.is_cpu and not torch.compiler.is_compiling()
+        logits, embedding, *layers = self._by_length(inputs, names) if by_length else self.run(inputs, names)
+        outputs = Outputs(embedding=embedding, mask=mask, features=dict(zip(names, layers, strict=True)))
+        return outputs if self.classes == [] else replace(outputs, logits=logits)
+
+    def run(self, inputs: Tokens, names: Sequence[str] = ()) -> list[Tensor]:
+        """The logits, the embedding, and these layers."""
+        result, real = self.net(**inputs, output_hidden_states=True), inputs["attention_mask"][..., None]
+        embedding = (result.hidden_states[-1].float() * real).sum(1) / real.sum(1).clamp(min=1)
+        return [result.logits, embedding, *(result.hidden_states[self._layers[name]] * real for name in names)]
+
+    def _by_length(self, inputs: Tokens, names: Sequence[str]) -> list[Tensor]:
+        """Texts of like length run together, so that little time goes to padding."""
+        lengths, width = inputs["attention_mask"].sum(1), inputs["attention_mask"].shape[1]
+        order, groups = lengths.argsort(stable=True), []
+        for rows in order.chunk(min(_GROUPS, math.ceil(len(order) / _LEAST_IN_GROUP))):
+            longest = max(int(lengths[rows].max()), 1)
+            logits, embedding, *layers = self.run({key: part[rows, :longest] for key, part in inputs.items()}, names)
+            groups.append([logits, embedding, *(F.pad(layer, (0, 0, 0, width - longest)) for layer in layers)])
+        return [torch.cat(parts)[order.argsort()] for parts in zip(*groups, strict=True)]
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"layers": str(self._layers["stage4"]), "tokens": str(self.input_form.max_length)}
+
+    def why_missing(self, key: str) -> str:
+        if key == "logits":
+            return "The data has no classes."
+        return f"Name stage1 to stage4, or layer0 to layer{self._layers['stage4']}." if "features." in key else ""
+
+    def prepare_frozen(self, dtype: torch.dtype) -> None:
+        cast_weights(self.net, dtype)
+
+    def heads(self) -> list[nn.Module]:
+        return [module for module in self.net.children() if module is not self.net.base_model]
+
+    def module_at(self, path: str) -> nn.Module:
+        return self.net.get_submodule(path)
+
+    def exportable(self, wanted: Sequence[str]) -> nn.Module:
+        return _Exportable(copy.deepcopy(self).cpu().requires_grad_(False), wanted).eval()
+
+    def save(self, folder: Path) -> None:
+        save_classifier(self.net, folder, self.classes or [])
+        self._tokenizer.model_max_length = self.input_form.max_length
+        self._tokenizer.save_pretrained(folder)
+
+    def load(self, folder: Path) -> None:
+        read_classifier(self.net, folder)
+
+
+class _Exportable(nn.Module):
+    def __init__(self, model: TextModel, wanted: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._wanted = model, wanted
+
+    def forward(self, ids: Tensor, mask: Tensor, segments: Tensor | None = None) -> tuple[Tensor, ...]:
+        inputs = {"input_ids": ids, "attention_mask": mask} | ({} if segments is None else {"token_type_ids": segments})
+        outputs = dict(zip(("logits", "embedding"), self.model.run(inputs), strict=True))
+        return tuple(outputs[name] for name in self._wanted)

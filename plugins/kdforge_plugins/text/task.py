@@ -1,0 +1,94 @@
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kdforge import Console, Dataset, Reporter, Split, UserError
+from kdforge_plugins.datasets.files import found_in
+from kdforge_plugins.datasets.rows import UNLABELLED
+from kdforge_plugins.tasks.class_report import TextReport
+from kdforge_plugins.tasks.classes import Classifying
+from kdforge_plugins.tasks.template import line
+from kdforge_plugins.text.dataset import ENDINGS, TextTable
+from kdforge_plugins.text.split import Text, TextAugment, TextForm, TextSplit
+
+_MODEL = "distilbert/distilbert-base-uncased"
+_CHARACTERS_IN_TOKEN = 4
+
+
+class TextClassification(Classifying):
+    """One class for each text, or pair of texts."""
+
+    named_by = "text"
+    free_axes = {0: "batch", 1: "tokens"}  # noqa: RUF012
+
+    def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
+        """Whole texts first: a part of one may not have its label."""
+        whole = asdict(TextAugment())
+        return [augment] if augment == whole or augment.keys() != whole.keys() else [whole, augment]
+
+    def reporters(self, data: Dataset) -> list[Reporter]:
+        return [TextReport(data)] if isinstance(data.val, TextSplit) else []
+
+    def exported_inputs(self, form: TextForm, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        longest = int(inputs["attention_mask"].sum(1).max())
+        return {name: part[:, : max(longest, 2)].contiguous() for name, part in inputs.items()}
+
+    def input_form(self, preprocessing: dict[str, Any]) -> TextForm:
+        return TextForm(**preprocessing)
+
+    def from_arguments(self, arguments: Sequence[str]) -> list[str | Path]:
+        """A word that looks like a file's name is one, so that a misspelt name isn't classified."""
+
+        def is_file(word: str) -> bool:
+            return os.path.isfile(word) or (" " not in word and word.lower().endswith((*ENDINGS, ".txt")))  # noqa: PTH113
+
+        return [Path(word) if is_file(word) else word for word in arguments]
+
+    def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
+        """Items are texts, pairs of texts, or the `Path`s of files of them."""
+        texts: list[Text] = []
+        for item in items:
+            parts = (item,) if isinstance(item, str) else item
+            if isinstance(item, os.PathLike):
+                texts += found_in(item, _texts_in, "texts")
+            elif isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(isinstance(p, str) for p in parts):
+                texts.append(Text(f"text {len(texts) + 1}", tuple(part.strip() for part in parts)))
+            else:
+                raise UserError(f"item {len(texts) + 1} is {item!r:.80}, which is no text, pair of texts or Path.")
+        if blank := next((text for text in texts if not text.parts[0]), None):
+            raise UserError(f"{blank.name} has no text.")
+        return [text.shown for text in texts], TextSplit(texts, np.full(len(texts), -1))
+
+    def template(self, data: Any, data_table: str, hardware: dict[str, Any], console: Console) -> str:
+        if not data.classes:
+            raise UserError("the texts have no labels. Start from the `bert` recipe, whose teacher has classes.")
+        tokens = np.quantile([len(text.shown) for text in data.train.sources], 0.99) / _CHARACTERS_IN_TOKEN
+        length = next((length for length in (32, 64, 128, 256) if tokens <= length), 512)
+        epochs = int(np.clip(np.ceil(20_000 / len(data.train)), 2, 10))
+        return "\n".join(
+            [
+                f"[data]\n{data_table}\n[teacher]",
+                f'use = "transformers_text"\nmodel = "{_MODEL}"',
+                *line('adapt = "finetune"', "leave this out for a model that knows your classes"),
+                f'\n[student]\nuse = "transformers_text"\nmodel = "{_MODEL}"',
+                *line("layers = [1, 2, 3]", "half of its six"),
+                *line(f"max_length = {length}", "in tokens; a longer text is cut"),
+                f"\n[train]\nepochs = {epochs}\nbatch_size = 32\nlr = 1e-4\n\n[loss]",
+                *line("ce = { weight = 0.2 }", "the labels"),
+                *line("hkd = { weight = 0.4 }", "the teacher's class probabilities"),
+                *line("hidden = { weight = 0.3 }", "its hidden states; needs the same tokenizer on both sides"),
+                "",
+            ]
+        )
+
+
+def _texts_in(path: Path) -> list[Text]:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name its files of texts.")
+    table = TextTable(label_column="", split_column="", group_column="")
+    return [row.source for row in table.rows_of(table.sheet(path), UNLABELLED[0])]
