@@ -262,7 +262,7 @@ def test_tables_that_are_wrong_or_ambiguous(table, header, cells, more, message)
 
 def test_another_encoding_is_named_not_guessed(table):
     path = table("id,label", lambda n: "éa"[n % 2], encoding="cp1252")
-    with pytest.raises(UserError, match=r"data\.encoding: .*CSV UTF-8"):
+    with pytest.raises(UserError, match=r"data\.encoding: .*Save it as \(CSV\) UTF-8"):
         dataset(path)
     assert dataset(path, encoding="cp1252").classes == ["a", "é"]
 

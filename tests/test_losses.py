@@ -60,8 +60,9 @@ def test_published_values_and_gradients(case):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in Registry().names("loss")]
+    [(name, {}) for name in Registry().names("loss") if name != "hidden"]
     + [
+        ("hidden", {"features": ["layer1"]}),
         ("hkd", {"standardize": True}),
         ("rkd_distance", {"form": "softmax"}),
         ("rkd_angle", {"form": "softmax"}),

@@ -54,7 +54,7 @@ def test_all_mistakes_come_at_once_with_file_key_and_fix(images, capsys):
         ({"loss": {"ce": 1}}, r"loss\.ce: should be inside a table"),
         ({"student": None}, r"student\.use: should name a student"),
         ({"student": "resnet"}, r"student: should be a table"),
-        ({"student": {"use": "resnet"}}, r"student\.model: can't download .* `weights`"),
+        ({"student": {"use": "resnet"}}, r"student\.model: can't download .* local weights"),
         ({"student": {"use": "resnet", "model": "resnet18.a9"}}, r'timm has no weights "resnet18\.a9"'),
         ({"student": {"use": "resnet", "model": "vit_tiny_patch16_224"}}, 'use = "timm"'),
         ({"teacher": {"use": "coatnet", "model": "coatnet_0_224"}}, "no published weights"),

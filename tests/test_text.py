@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kdforge
-from helpers import built, dataset, distance, job_of, write_folders
+from helpers import built, custom, dataset, distance, job_of, write_folders
 from kdforge import Outputs, Targets, UserError, build_loss
 from kdforge.cli import main
 from kdforge_plugins.text.split import TextAugment
@@ -74,7 +74,7 @@ def shipped(files):
     settings = {"teacher.model": str(files / "bert"), "student.model": str(files / "bert"), "student.layers": [1, 4]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KDFORGE_CACHE", str(files / "cache"))
-        settings |= {"student.max_length": 16, "train.lr": 3e-3, "train.epochs": 8}
+        settings |= {"student.max_length": 16, "train.lr": 1e-2, "train.epochs": 10, "train.batch_size": 8}
         return kdforge.run("bert", data=files / "data", set=settings, out=files / "run")
 
 
@@ -171,6 +171,11 @@ def test_mistakes(files, setting, message):
         kdforge.run(recipe(files), set=[setting])
 
 
+def test_a_model_of_another_kind_is_refused(files):
+    with pytest.raises(UserError, match='"text" gives another kind of sample than plain takes'):
+        kdforge.run(recipe(files, student=custom("plain")))
+
+
 def test_every_format_gives_the_same_samples():
     rows = [*texts(30, 0), ('"Bad, I said', "0"), ('a "good" film"', "1"), ("NA", "1"), ("no label", None)]
     frame = pandas.DataFrame([(text, label and int(label)) for text, label in rows], columns=["Sentence", "label"])
@@ -207,6 +212,7 @@ def test_class_names_come_from_the_datasets_library():
         ("a.csv", "text,stars\ngood,5\n", "which column .* holds the labels"),
         ("a.csv", "text,label\ngood,1\n,0\nbad,0\n", "a.csv, row 3: has no text"),
         ("a.csv", "question,sentence,label\na,b,1\n", "could each be the text"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "is a list"),
         ("a.jsonl", '{"text": "a", "label": 1}\n[1]\n', "line 2 of .* is not one JSON object"),
     ],
 )

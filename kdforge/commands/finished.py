@@ -1,17 +1,21 @@
 """A finished run, or a file exported from one, opened for the commands that work on it."""
 
 from pathlib import Path
+from typing import Any, cast
 
 from kdforge.commands.execute import explained
 from kdforge.commands.run import PathLike
 from kdforge.console import Console
-from kdforge.deploy.runtime import open_onnx
+from kdforge.deploy.runtime import Exported, open_onnx
 from kdforge.errors import UserError, in_file
 from kdforge.files import cache_folder
 from kdforge.parts.data import DataContext
 from kdforge.parts.models import Student
 from kdforge.parts.task import Task
 from kdforge.recipe.load import load_scoring_recipe
+from kdforge.recipe.options import options_of
+from kdforge.recipe.resolve import recognise
+from kdforge.registry.registry import Registry
 from kdforge.run_folder.record import read_json
 from kdforge.run_folder.student import load_student
 from kdforge.training.hardware import Hardware
@@ -37,7 +41,7 @@ def scoring_job(
     if path.is_file() and not (record and path.absolute().parent.name == "exports"):
         if data is None:
             raise UserError(f"{path} doesn't say where its data is. Give --data.")
-        record = {"recipe": {"data": {}}}
+        record = {"recipe": {"data": _data_table(cast(Exported, student).about, Path(data))}}
     if record is None:
         raise UserError(f"{path} holds a student alone. Give the whole run's folder.")
     recipe, is_other_data = load_scoring_recipe(record["recipe"], str(path), data)
@@ -52,3 +56,11 @@ def scoring_job(
         job = Job(recipe, hardware, console, cache_folder(), dataset, split, student.to(hardware.device))
         job.dry_run()
     return job
+
+
+def _data_table(about: dict[str, Any], path: Path) -> dict[str, Any]:
+    """For an exported file on its own: a data set of its task, with those of its facts that are options."""
+    registry = Registry()
+    use = recognise(registry, path.expanduser(), about["task"])
+    options = options_of(registry.find("dataset", use).load())
+    return {"use": use} | {name: fact for name, fact in about["facts"].items() if name in options}

@@ -54,9 +54,10 @@ def open_onnx(path: Path, task: Task | None = None) -> tuple[Exported, Task, lis
         raise UserError(f"{path} was not exported by kdforge, so its classes and preprocessing are unknown.")
     refuse_newer(int(metadata["kdforge_format"]), path)
     about = {key: json.loads(metadata[key]) for key in ("task", "classes", "preprocessing", "outputs", "parameters")}
+    about["facts"] = json.loads(metadata.get("facts", "{}"))
     if task is None:
         factory = Registry().find("task", about["task"]).load()
-        task = Part("", about["task"], factory, {}).build(json.loads(metadata.get("facts", "{}")))
+        task = Part("", about["task"], factory, {}).build(about["facts"])
 
     def run(inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return list(map(torch.from_numpy, session.run(None, {name: part.numpy() for name, part in inputs.items()})))

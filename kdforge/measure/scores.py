@@ -19,7 +19,7 @@ class Scores(Observer):
     def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None:
         for role, outputs in (("student", student), ("teacher", teacher)):
             if (scores := self._task.scores(outputs, targets)) is not None:
-                self._batches[role].append(scores)
+                self._batches[role].append(scores.detach())
 
     def of(self, role: str) -> np.ndarray | None:
         """Those of the samples that can be scored, or None if there are none."""

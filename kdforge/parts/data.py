@@ -37,6 +37,9 @@ class Split(ABC):
     fingerprint: str
     """Changes whenever `inputs` or `truth` would. Stored teacher outputs are found by it."""
 
+    form_type: ClassVar[type] = object
+    """What a model's `input_form` must be for `inputs` to serve it."""
+
     sampling_weights: np.ndarray | None = None
     """If set, an epoch draws rows with these odds instead of visiting each once."""
 

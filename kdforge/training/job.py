@@ -140,7 +140,10 @@ class Job:
         """A few rows, some labelled and some not where the split has both."""
         by_label = np.argsort(~split.labelled, kind="stable")
         rows = by_label if len(split) <= _EXAMPLE_ROWS else np.append(by_label[: _EXAMPLE_ROWS - 1], by_label[-1])
-        forms = [self.student.input_form, *(frozen.model.input_form for frozen in self.frozen)]
+        models = [self.student, *(frozen.model for frozen in self.frozen)]
+        if unfit := [model.name for model in models if not isinstance(model.input_form, split.form_type)]:
+            raise UserError(f'"{self.recipe.data.use}" gives another kind of sample than {unfit[0]} takes.', "data.use")
+        forms = [model.input_form for model in models]
         inputs = Loader(split, self.hardware.device, workers=0).load_one(rows, forms)
         targets = split.batch_targets(rows, 0).to(self.hardware.device)
         return Examples(self.student, self.teacher, self.frozen, inputs), targets

@@ -2,6 +2,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from PIL import Image
 from pydantic import Field
 
 from kdforge import UserError, digest
-from kdforge_plugins.clips.sources import clip_at, clips_under, is_video
+from kdforge_plugins.clips.sources import Video, clip_at, clips_under, is_video
 from kdforge_plugins.datasets.files import files_under, starts_with_images
 from kdforge_plugins.datasets.folder import rows_in_folders
 from kdforge_plugins.datasets.labelled import ClassDataset
@@ -32,7 +33,8 @@ class ClipSplit(ImageSplit):
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
         code = [file.read_bytes() for file in (Path(__file__), Path(__file__).with_name("sources.py"))]
-        return digest(ImageSplit.fingerprint.func(self), self.frames, *code)  # type: ignore[attr-defined]
+        decoder = any(isinstance(clip, Video) for clip in self.sources) and version("av")
+        return digest(ImageSplit.fingerprint.func(self), self.frames, decoder, *code)  # type: ignore[attr-defined]
 
     def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
         return self.frames, *form.size, form.channels
@@ -53,7 +55,7 @@ class ClipSplit(ImageSplit):
         for position, (view, each) in enumerate(zip(views, mapped(framed, rows.tolist(), views, True), strict=True)):
             for batch, frames, form in zip(batches, each, forms, strict=True):
                 images = [finished(im, view, form, augment) if view and augment else im for im in frames]
-                batch[position] = np.stack(images).reshape(batch.shape[1:])
+                batch[position] = np.stack(list(map(np.asarray, images))).reshape(batch.shape[1:])
         return batches
 
 

@@ -127,7 +127,7 @@ def clip_at(path: str) -> Clip:
 
 def clips_under(folder: Path) -> Listing:
     """Each video, and each folder of images. Images beside videos, or above other clips, are no frames."""
-    videos, framed = [], defaultdict(bool)
+    videos, framed = [], defaultdict[tuple[str, ...], bool](bool)
     for parts, path in files_under(folder):
         if is_video(path):
             videos.append((parts, path))

@@ -36,7 +36,7 @@ def _text_of(path: Path, encoding: str) -> str:
         return path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
         raise UserError(
-            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding here.", "encoding"
+            f"{path} is not {encoding} text ({error}). Save it as (CSV) UTF-8, or name its encoding here.", "encoding"
         ) from None
 
 

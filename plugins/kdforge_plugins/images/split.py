@@ -29,6 +29,8 @@ _KEPT_BYTES = 1_000_000_000
 class ImageSplit(Split):
     """With no `augment`, every view is the evaluation view. `contents` is a hash of all the images, in order."""
 
+    form_type = ImageForm
+
     sources: Sequence[Source]
     labels: np.ndarray
     contents: str = ""

@@ -111,7 +111,7 @@ class ImageModel(Classifier):
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
         paths = {name: self.stage_paths.get(name, name) for name in names}
         self._watch(paths.values())
-        with winograd.FasterConvolutions() if self.training and _is_plain_float32_cpu(pixels) else nullcontext():
+        with winograd.FasterConvolutions() if self.training and winograd.suits(pixels) else nullcontext():
             output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
@@ -219,10 +219,6 @@ class ImageModel(Classifier):
         device = self._scale.device
         self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
         self.to(device)
-
-
-def _is_plain_float32_cpu(pixels: Tensor) -> bool:
-    return pixels.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
 
 
 def _over_time(each: Outputs, frames: int) -> Outputs:

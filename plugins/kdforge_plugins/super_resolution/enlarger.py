@@ -40,10 +40,10 @@ class Enlarger(Student):
         super().__init__()
         self.net, self.name = network.module.to(memory_format=network.layout), network.name
         self.input_form, self.layout = SmallForm(network.scale), network.layout
-        self.stages, self.reach, self.white = network.stages, network.reach, network.white
+        self.stage_paths, self.reach, self.white = network.stages, network.reach, network.white
         self._wanted: Collection[str] = ()
         self._seen: dict[str, Tensor] = {}
-        for number, path in enumerate(self.stages, start=5 - len(self.stages)):
+        for number, path in enumerate(network.stages, start=5 - len(network.stages)):
             self.net.get_submodule(path).register_forward_hook(partial(self._keep, f"stage{number}"))
 
     def _keep(self, name: str, module: nn.Module, given: Any, result: Tensor) -> None:

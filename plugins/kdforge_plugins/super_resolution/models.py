@@ -70,7 +70,7 @@ class Learning(Family, Enlarger):
 class Pretrain:
     steps: Annotated[NonNegativeInt | None, "unset: 3,000, or none if it is given `weights`"] = None
     batch_size: Annotated[int, Field(ge=2)] = 16
-    lr: PositiveFloat = 1e-3
+    lr: PositiveFloat = 2e-3
 
 
 @dataclass(eq=False, repr=False)

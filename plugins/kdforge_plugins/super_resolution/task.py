@@ -12,9 +12,9 @@ from kdforge import Console, Dataset, Facts, Outputs, Reporter, Split, Targets, 
 from kdforge_plugins.datasets.files import given_images
 from kdforge_plugins.images.sources import Source
 from kdforge_plugins.super_resolution.crops import Crops
-from kdforge_plugins.super_resolution.dataset import decoded
 from kdforge_plugins.super_resolution.fidelity import psnr
 from kdforge_plugins.super_resolution.pixels import SmallForm, as_bytes, as_floats
+from kdforge_plugins.super_resolution.tiles import decoded
 
 _MOST_PIXELS = 260_000_000  # of one enlarged picture
 

@@ -74,7 +74,7 @@ class ClassReport(Reporter):
         rows = np.flatnonzero((seen["student"] != seen[other]) & (seen[other] >= 0))
         surest = rows[np.argsort(-sureness[rows], kind="stable")[:_SHOWN]]
         roles = [role for role in ("label", "teacher", "student") if role in seen]
-        answers = {
+        answers: Answers = {
             row: {role: self._data.classes[seen[role][row]] if seen[role][row] >= 0 else "" for role in roles}
             for row in surest.tolist()
         }

@@ -59,6 +59,8 @@ class TextTable:
             parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
             # Whole numbers are saved as 1.0 from a column that has gaps.
             label = cell["label"] and re.sub(r"^(-?\d+)\.0$", r"\1", cell["label"])
+            if label and re.fullmatch(r"\[('.*'|[\d., ]*)\]", label):
+                reader.faults.append(f"{place}: the label {label} is a list, and a text has one class")
             rows.append(Row(Text(place, parts), label, own_split, cell["group"]))
         reader.refuse_faults()
         return rows
@@ -89,7 +91,9 @@ class Texts(TextTable, ClassDataset):
                 sheet = TextTable().sheet(table, rows=1) if table.suffix.lower() in (*ENDINGS, *_JSON) else None
                 if sheet and has_column(sheet, _NAMES["text"]) and not has_column(sheet, IMAGE_NAMES):
                     return 0.5 if starts_with_images(table.parent) else 4
-        return 0.5 if path.is_file() or tables_at(path, ENDINGS) or has_parquet(path) else 0
+        if path.is_file():
+            return 0.5 * (path.suffix.lower() in (*ENDINGS, *_JSON, ".txt", ".parquet"))
+        return 0.5 * bool(tables_at(path, ENDINGS) or has_parquet(path))
 
     def rows(self) -> list[Row]:
         self._names: list[str] = []
@@ -107,15 +111,16 @@ class Texts(TextTable, ClassDataset):
 
     def _sheet_of(self, name: str, part: Any) -> Sheet:
         """By the library's convention, a negative number in a column of classes is no label."""
-        header, columns = list(part.features), []
-        for column in header:
-            values, names = part.data.column(column).to_pylist(), getattr(part.features[column], "names", None)
-            if names:
-                values = [None if value is None or value < 0 else names[value] for value in values]
-            columns.append(list(map(as_cell, values)))
-        sheet = Sheet(Path(name), header, list(enumerate(map(list, zip(*columns, strict=True)))))
-        if (label := Reader(_NAMES, self, _SPLITS).column(sheet, "label", needs_labels=False)) is not None:
-            self._names = self._names or getattr(part.features[header[label]], "names", [])
+        sheet, reader = Sheet(Path(name), list(part.features), []), Reader(_NAMES, self, _SPLITS)
+        columns = [[""] * len(part)] * len(sheet.header)
+        for role in _NAMES:
+            if (number := reader.column(sheet, role, needs_labels=False)) is not None:
+                values = part.data.column(sheet.header[number]).to_pylist()
+                if names := getattr(part.features[sheet.header[number]], "names", None):
+                    values = [None if value is None or value < 0 else names[value] for value in values]
+                    self._names = self._names or (names if role == "label" else [])
+                columns[number] = list(map(as_cell, values))
+        sheet.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
         return sheet
 
     def declared_classes(self) -> list[str]:

@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,25 +58,29 @@ class TextForm:
     pad_id: int
     segments: bool
 
-    @cached_property
-    def _encoder(self) -> Any:
-        encoder = require("tokenizers", "transformers").Tokenizer.from_str(self.tokenizer)
-        encoder.enable_truncation(self.max_length)
-        encoder.enable_padding(length=self.max_length, pad_id=self.pad_id)
-        return encoder
-
     def encoded(self, texts: Sequence[Sequence[str]]) -> dict[str, Tensor]:
         """(B, max_length) each, padded on the right."""
+        encoder = _encoder(self)
         # Half of a surrogate pair, which a cut tweet can end in, would stop the tokenizer.
-        each = [self._encoder.encode(*(part.encode(errors="replace").decode() for part in parts)) for parts in texts]
+        each = [encoder.encode(*(part.encode(errors="replace").decode() for part in parts)) for parts in texts]
         fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
         fields |= {"token_type_ids": "type_ids"} if self.segments else {}
         return {name: torch.tensor([getattr(one, field) for one in each]) for name, field in fields.items()}
 
 
+@lru_cache(8)
+def _encoder(form: TextForm) -> Any:
+    encoder = require("tokenizers", "transformers").Tokenizer.from_str(form.tokenizer)
+    encoder.enable_truncation(form.max_length)
+    encoder.enable_padding(length=form.max_length, pad_id=form.pad_id)
+    return encoder
+
+
 @dataclass(eq=False)
 class TextSplit(Split):
     """`contents` is a hash of all the texts, in order."""
+
+    form_type = TextForm
 
     sources: Sequence[Text]
     labels: np.ndarray

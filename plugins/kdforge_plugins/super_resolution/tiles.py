@@ -1,0 +1,88 @@
+"""Squares cut from photographs once and kept, since decoding a photograph costs far more than a step on a tile."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from kdforge import Console, Split, Targets, UserError, digest
+from kdforge_plugins.images import decode
+from kdforge_plugins.images.sources import Source
+from kdforge_plugins.images.split import mapped
+from kdforge_plugins.super_resolution import pixels
+from kdforge_plugins.super_resolution.pixels import SmallForm, as_floats, shrunk
+
+_MOST_BYTES = 8_000_000_000
+
+
+def decoded(source: Source) -> Image.Image:
+    try:
+        return source.image()
+    except decode.BadImage as error:
+        raise UserError(f"{source.name}: {error}.") from error
+
+
+def cut(sources: Sequence[Source], count: int, side: int, seed: int | None, console: Console) -> np.ndarray:
+    """(count, side, side, 3), from each picture in turn: from random places, or with no seed from the middle."""
+    if (size := 3 * count * side**2) > _MOST_BYTES:
+        advice = "Lower `val_size` or `holdout`, or set `limit`." if seed is None else "Lower `tiles` or `patch`."
+        raise UserError(f"the tiles would take {size / 1e9:.0f} GB, and the limit is 8. {advice}")
+    tiles, used = np.empty((count, side, side, 3), np.uint8), list(sources[:count])
+    with console.progress("Cutting tiles", len(used), "pictures") as meter:
+
+        def cut_from(number: int, source: Source) -> None:
+            picture, draw = decoded(source), random.Random(f"{seed}/{number}")
+            for row in range(number, count, len(used)):
+                rooms = (length - side for length in picture.size)
+                left, top = (room // 2 if seed is None else draw.randint(0, room) for room in rooms)
+                tiles[row] = np.asarray(picture.crop((left, top, left + side, top + side)))
+            meter.advance(1)
+
+        list(mapped(cut_from, list(range(len(used))), used, threaded=True))
+    return tiles
+
+
+@dataclass(eq=False)
+class Tiles(Split):
+    """With `crop`, a view is a random part of a tile, turned and mirrored. `contents` is a hash of the pictures."""
+
+    form_type = SmallForm
+
+    sources: Sequence[Source]
+    contents: str
+    tiles: np.ndarray
+    scale: int
+    crop: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.labelled = np.ones(len(self.tiles), bool)
+        code = [Path(str(file)).read_bytes() for file in (__file__, pixels.__file__, decode.__file__)]
+        settings = self.tiles.shape, self.scale, self.crop, self.seed
+        self.fingerprint = digest(self.contents, settings, version("pillow"), *code)
+
+    def _sharp(self, row: int, view: int) -> np.ndarray:
+        if not self.crop:
+            return self.tiles[row]
+        draw = random.Random(f"{self.seed}/{view}/{row}")
+        top, left = (draw.randint(0, self.tiles.shape[1] - self.crop) for _ in range(2))
+        turned = np.rot90(self.tiles[row, top : top + self.crop, left : left + self.crop], draw.randrange(4))
+        return turned[::-1] if draw.random() < 0.5 else turned
+
+    def _batch(self, rows: np.ndarray, view: int, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.stack([change(self._sharp(row, view)) for row in rows.tolist()]))
+
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[SmallForm]) -> list[Tensor]:
+        return [self._batch(rows, view, lambda sharp: shrunk(sharp, self.scale))] * len(forms)
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor:
+        return as_floats(self._batch(rows, view, np.asarray))
+
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        return Targets(indices=torch.tensor(rows))
