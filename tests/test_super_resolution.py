@@ -121,7 +121,7 @@ def test_the_store_and_processes_change_nothing(photographs):
 
 
 def test_a_teacher_with_weights_is_not_trained_and_is_stored_whole(photographs, shipped):
-    teacher = {"use": "edsr", "weights": str(shipped.folder / "student/model.safetensors")}
+    teacher = {"use": "edsr", "width": 16, "depth": 4, "weights": str(shipped.folder / "student/model.safetensors")}
     result = kdforge.run(recipe(photographs, teacher=teacher))
     assert result.metrics["teacher.psnr"] == pytest.approx(shipped.metrics["student.psnr"], abs=0.01)
     job = job_of(recipe(photographs, teacher=teacher))

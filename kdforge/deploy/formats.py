@@ -27,9 +27,10 @@ def write_onnx(
     """Returns the int8 ranges that the module marked."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    axes = {axis: torch.export.Dim(name) for axis, name in free.items()}
     with _exporting():
         program: Any = torch.onnx.export(
-            module, **_traced_with(example, free), input_names=list(example), output_names=list(outputs), verbose=False
+            module, **_traced_with(example, axes), input_names=list(example), output_names=list(outputs), verbose=False
         )
     ranges = take_ranges(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
@@ -40,7 +41,7 @@ def write_onnx(
 
 def write_pt2(module: nn.Module, example: Inputs, free: Axes, about: dict[str, Any], path: Path) -> None:
     with _exporting():
-        program = torch.export.export(module, **_traced_with(example, free))
+        program = torch.export.export(module, **_traced_with(example, dict.fromkeys(free, torch.export.Dim.DYNAMIC)))
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -69,10 +70,9 @@ def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Rang
         )
 
 
-def _traced_with(example: Inputs, free: Axes) -> dict[str, Any]:
+def _traced_with(example: Inputs, axes: dict[int, Any]) -> dict[str, Any]:
     """Two samples, since an exporter takes a size of one to be fixed."""
     tensors = tuple(tensor[:1].expand(2, *tensor.shape[1:]).contiguous() for tensor in example.values())
-    axes = {axis: torch.export.Dim(name) for axis, name in free.items()}
     return {"args": tensors, "dynamic_shapes": [axes for _ in tensors]}
 
 

@@ -27,6 +27,7 @@ def chart(caption: str, draw: Callable[[Any], object], height: float = 0.7, axes
     draw(area)
     for label in (area.xaxis.label, area.yaxis.label):
         label.set_fontsize(7.5)
+    area.yaxis.get_offset_text().set_fontsize(6)
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png")
     return Picture(encoded.getvalue(), caption)

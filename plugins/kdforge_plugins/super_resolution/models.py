@@ -18,6 +18,9 @@ from kdforge_plugins.super_resolution.pixels import as_bytes, bicubic
 
 _SCORED_PICTURES = 16
 
+Width = Annotated[int, Field(ge=1, le=1024), "channels"]
+Depth = Annotated[int, Field(ge=1, le=256), "residual blocks"]
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Family:
@@ -37,8 +40,8 @@ class Family:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class EdsrFamily(Family):
-    width: Annotated[int, Field(ge=1, le=1024), "channels"] = 16
-    depth: Annotated[int, Field(ge=1, le=256), "residual blocks"] = 4
+    width: Width = 16
+    depth: Depth = 4
 
     def create(self, scale: int) -> Network:
         net, name = Edsr(scale, self.width, self.depth), f"edsr {self.width}x{self.depth}"
@@ -105,9 +108,12 @@ class Enlarging(Family, Teacher):
             adaptation.console.warn(f"the teacher is {-lead:.2f} dB below a bicubic enlargement. {advice}")
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class EdsrTeacher(EdsrFamily, Enlarging):
     """An EDSR-style network (Lim et al. 2017). With no `weights` it is trained first, and later runs reuse it."""
+
+    width: Width = 32
+    depth: Depth = 8
 
 
 @dataclass(eq=False, repr=False)

@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from kdforge_plugins.datasets.arrow import has_parquet, parts_of
 from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, Names, Reader, has_column, tables_at
 from kdforge_plugins.datasets.files import starts_with_images
 from kdforge_plugins.datasets.labelled import ClassDataset
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row
+from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
 from kdforge_plugins.datasets.sheet import Sheet, as_cell, read_json_lines, read_lines, read_sheet
 from kdforge_plugins.datasets.table import IMAGE_NAMES
 from kdforge_plugins.text.split import Text, TextAugment, TextSplit
@@ -125,6 +126,20 @@ class Texts(TextTable, ClassDataset):
 
     def declared_classes(self) -> list[str]:
         return self._names
+
+    def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
+        """A mark for a missing value, or a row of totals, must not pass for a class."""
+        classes = super().classes_of(train, val)
+        if self.class_order or self._names:
+            return classes
+        words = [name for name in classes if not re.fullmatch(r"-?[0-9]+", name)]
+        if words and len(words) < len(classes) / 2:
+            fix = "Leave a missing label empty or, if these are classes, list every class in data.class_order."
+            raise UserError(f"the labels are numbers, except {some(map(repr, words))}. {fix}", "path")
+        counts = Counter(row.label for row in train)
+        if lone := [f'"{row.label}" ({row.source.name})' for row in train if row.label and counts[row.label] == 1]:
+            self.console.warn(f"these classes have only one training text: {some(lone)}.")
+        return classes
 
     def extra_rows(self, listed: list[Row]) -> list[Row]:
         if self.unlabelled and not self.unlabelled.is_file():
