@@ -98,6 +98,13 @@ def test_plain_transformers_and_onnx_agree_with_predict(shipped):
         assert [row["confidence"] for row in rows] == pytest.approx(confidences.tolist(), abs=1e-4)
 
 
+def test_int8_leaves_the_mask_alone(shipped):
+    rows = kdforge.load(kdforge.export(shipped.folder, int8=True)).predict(
+        ["good great good", "the bad awful bad film"]
+    )
+    assert [row["label"] for row in rows] == ["1", "0"]
+
+
 def test_predict_takes_words_and_files(shipped, files, capsys):
     Path("lines.txt").write_text("=good, great\n\nawful\n")
     assert (

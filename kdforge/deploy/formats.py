@@ -49,7 +49,7 @@ def write_pt2(module: nn.Module, example: Inputs, free: Axes, about: dict[str, A
         torch.export.save(program, file, extra_files={"kdforge.json": json.dumps(about)})
 
 
-def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Ranges) -> None:
+def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Ranges, operators: Sequence[str]) -> None:
     """Weights get 7 bits and a scale a channel: with 8, sums of two products overflow on CPUs without VNNI."""
     from onnxruntime import quantization
 
@@ -61,6 +61,7 @@ def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Rang
             target,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             quant_format=quantization.QuantFormat.QDQ,
+            op_types_to_quantize=list(operators),
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,

@@ -45,6 +45,9 @@ class Task:
     free_axes: ClassVar[Mapping[int, str]] = {0: "batch"}
     """The axes of `exported_inputs` that take any size, and their names."""
 
+    int8_operators: ClassVar[Sequence[str]] = ()
+    """The ONNX operators that an int8 export quantises. Empty: all that can be."""
+
     score: ClassVar[str] = "score"
     """The name of the mean of `scores`. Higher is better. One of `evaluators` gives it as "student.NAME"."""
 

@@ -25,6 +25,7 @@ class TextClassification(Classifying):
 
     named_by = "text"
     free_axes = {0: "batch", 1: "tokens"}  # noqa: RUF012
+    int8_operators = ("MatMul", "Gemm")  # masks and residual sums span too wide a range
 
     def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
         """Whole texts first: a part of one may not have its label."""
