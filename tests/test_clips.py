@@ -25,8 +25,8 @@ def write_frames(folder, frames):
 def write_video(path, frames, rotation=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("libvpx-vp9" if path.suffix == ".webm" else "mpeg4", rate=10)
-        stream.width, stream.height = frames[0].size
+        codec, (width, height) = "libvpx-vp9" if path.suffix == ".webm" else "mpeg4", frames[0].size
+        stream = container.add_stream(codec, rate=10, width=width, height=height)
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in (*map(av.VideoFrame.from_image, frames), None):

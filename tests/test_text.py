@@ -180,7 +180,7 @@ def test_mistakes(files, setting, message):
 
 def test_a_model_of_another_kind_is_refused(files):
     with pytest.raises(UserError, match='"text" gives another kind of sample than plain takes'):
-        kdforge.run(recipe(files, student=custom("plain")))
+        kdforge.run(recipe(files, student=custom("plain")), set=["teacher.max_length=16"])
 
 
 def test_every_format_gives_the_same_samples():

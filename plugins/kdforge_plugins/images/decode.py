@@ -5,7 +5,7 @@ import warnings
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 MOST_PIXELS = 500_000_000  # phones reach 200 million, and pixel-shift cameras 400
@@ -39,6 +39,8 @@ def decode(file: BinaryIO, least_side: float = float("inf")) -> Image.Image:
         raise BadImage(f"larger than the limit of {MOST_PIXELS:,} pixels") from None
     except (OSError, EOFError, IndexError, SyntaxError, TypeError, ValueError, struct.error) as error:
         raise BadImage(f"damaged ({error})") from error
+    if isinstance(image, ImageFile.ImageFile):  # a format's own class may need its `info` to load again
+        image = image.copy()
     image.info = {fact: True for fact, holds in facts.items() if holds}
     return image
 
