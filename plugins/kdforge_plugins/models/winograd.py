@@ -1,6 +1,6 @@
 """Faster 3x3 convolutions in float32 on a CPU, by Winograd's F(4x4, 3x3) (Lavin and Gray 2016).
 
-It needs a quarter of the multiplications, and agrees with torch's own to about one part in a million.
+It needs a quarter of the multiplications, and agrees with torch's own to a few parts in a million.
 """
 
 from collections.abc import Callable
