@@ -11,14 +11,13 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from kdforge import UserError, digest
+from kdforge import digest
 from kdforge_plugins.clips.sources import Video, clip_at, clips_under, is_video
 from kdforge_plugins.datasets.files import files_under, starts_with_images
 from kdforge_plugins.datasets.folder import rows_in_folders
 from kdforge_plugins.datasets.labelled import ClassDataset
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.augment import Augment, View, cropped, draw_view, finished
-from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.split import ImageSplit, mapped
 
@@ -43,10 +42,8 @@ class ClipSplit(ImageSplit):
         def framed(row: int, view: View | None) -> list[list[Image.Image]]:
             clip: Any = self.sources[row]
             phase = random.Random(f"{self._seed_of(row, number)}/time").random() if view else 0.5
-            try:
+            with clip.blamed():
                 frames = clip.frames(self.frames, phase)
-            except BadImage as error:
-                raise UserError(f"{clip.name}: {error}.") from error
             return [[cropped(im, view, form) if view else form.for_evaluation(im) for im in frames] for form in forms]
 
         augment = self.augment

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
+from kdforge import UserError
 from kdforge_plugins.images.decode import BadImage, decode, upright_rgb
 
 
@@ -30,6 +31,14 @@ class Source:
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
         raise NotImplementedError
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report a fault in reading it as the user's mistake, with its name."""
+        try:
+            yield
+        except BadImage as error:
+            raise UserError(f"{self.name}: {error}.") from error
 
     def stamp(self) -> str | None:
         """Changes whenever the contents could have, so that their hash may be remembered. None: don't remember it."""

@@ -14,10 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from kdforge import Split, Targets, UserError, digest
+from kdforge import Split, Targets, digest
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment, Mix, View, cropped, draw_mix, draw_view, finished, in_pixels
-from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import Source
 
@@ -137,10 +136,8 @@ class ImageSplit(Split):
         ]
 
     def _decoded(self, row: int, least_side: float) -> Image.Image:
-        try:
+        with self.sources[row].blamed():
             image = self.sources[row].image(least_side)
-        except BadImage as error:
-            raise UserError(f"{self.sources[row].name}: {error}.") from error
         self._large |= image.width * image.height > _SMALL_PIXELS or "reduced" in image.info
         return image
 

@@ -22,10 +22,8 @@ _MOST_BYTES = 8_000_000_000
 
 
 def decoded(source: Source) -> Image.Image:
-    try:
+    with source.blamed():
         return source.image()
-    except decode.BadImage as error:
-        raise UserError(f"{source.name}: {error}.") from error
 
 
 def cut(sources: Sequence[Source], count: int, side: int, seed: int | None, console: Console) -> np.ndarray:
