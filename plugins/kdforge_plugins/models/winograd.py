@@ -1,4 +1,4 @@
-"""Faster 3x3 convolutions in float32 on a CPU, by Winograd's F(4x4, 3x3) (Lavin and Gray 2016).
+"""Faster 3x3 convolutions in float32 on a CPU, by Winograd's minimal filtering (Lavin and Gray 2016).
 
 It needs a quarter of the multiplications, and agrees with torch's own to a few parts in a million.
 """
@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _POINTS = (0.0, 0.7, -0.7, 1.5, -1.5)  # and infinity; points near 1 keep the rounding small
+# Along one axis, y0 = m + (w2 - w1) x1 and y1 = m + (w0 - w1) x0 with m = w1 (x0 + x1): what is done to x, w and y.
+_TWO_BY_TWO = ([[1, 1], [0, 1], [1, 0]], [[0, 1, 0], [0, -1, 1], [1, -1, 0]], [[1, 1, 0], [1, 0, 1]])
 _LEAST_CHANNELS, _LEAST_TILES = 64, 64
 _CHUNK_TILES = 256  # which stay in the cache from one product to the next
 
@@ -21,9 +23,9 @@ class FasterConvolutions(TorchFunctionMode):
     """While it is entered, the convolutions that gain from it go this way. No module is changed."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1) and _gains(*args[:2]):
+        if func is F.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1) and (faster := _way(*args[:2])):
             maps, weight, bias = args[:3]
-            result = _Convolution.apply(maps, weight)
+            result = faster(maps, weight)
             return result if bias is None else result + bias[:, None, None]
         return func(*args, **kwargs or {})
 
@@ -34,17 +36,30 @@ def suits(pixels: Tensor) -> bool:
     return is_plain and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def _gains(maps: Tensor, weight: Tensor) -> bool:
+def _way(maps: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """None where torch's own is as fast."""
     if maps.ndim != 4 or maps.dtype != torch.float32 or not maps.is_contiguous(memory_format=torch.channels_last):
-        return False
+        return None
+    if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _LEAST_CHANNELS:
+        return None
+    if maps.shape[2:] == (2, 2):
+        return _two_by_two
     tiles = len(maps) * _tiles_along(maps.shape[2]) * _tiles_along(maps.shape[3])
     filled = len(maps) * maps.shape[2] * maps.shape[3] / max(16 * tiles, 1)
-    return (
-        weight.shape[2:] == (3, 3)
-        and min(weight.shape[:2]) >= _LEAST_CHANNELS
-        and tiles >= _LEAST_TILES
-        and filled > 0.6
-    )
+    return _Convolution.apply if tiles >= _LEAST_TILES and filled > 0.6 else None
+
+
+def _two_by_two(maps: Tensor, weight: Tensor) -> Tensor:
+    """The last stage at 64 px, where most of a kernel lies on padding: 9 products give what torch takes 36 for."""
+    data, kernel, result = (_on_both_axes(torch.tensor(matrix)) for matrix in _TWO_BY_TWO)
+    kernels, points = _each(kernel, weight.flatten(2).mT), _each(data, maps.flatten(2).mT)
+    products = torch.bmm(kernels.transpose(0, 1), points.permute(1, 2, 0))  # so that no gradient needs transposing
+    output = (result @ products.flatten(1)).view(2, 2, -1, len(maps)).permute(3, 2, 0, 1)
+    return output.contiguous(memory_format=torch.channels_last)
+
+
+def _on_both_axes(matrix: Tensor) -> Tensor:
+    return torch.kron(matrix.contiguous(), matrix.contiguous()).float()
 
 
 def _tiles_along(side: int) -> int:
@@ -60,10 +75,7 @@ def _transforms() -> tuple[Tensor, Tensor, Tensor]:
         finite = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(terms)
         return torch.cat([finite, torch.eye(terms)[-1:]])
 
-    def on_both_axes(matrix: Tensor) -> Tensor:
-        return torch.kron(matrix.contiguous(), matrix.contiguous()).float()
-
-    return on_both_axes(values(6).inverse().T), on_both_axes(values(3)), on_both_axes(values(4).T)
+    return _on_both_axes(values(6).inverse().T), _on_both_axes(values(3)), _on_both_axes(values(4).T)
 
 
 def _spread(maps: Tensor, side: int, transform: Tensor) -> Tensor:
