@@ -25,6 +25,13 @@ def noisy(num_classes):
     return net
 
 
+def blind(num_classes):
+    """Its last stage has lost what the earlier ones saw."""
+    net = plain(num_classes)
+    nn.init.zeros_(net[9].weight)
+    return net
+
+
 def backbone():
     return plain(1)[:12]
 

@@ -73,7 +73,9 @@ def hub(tmp_path_factory):
 def test_stages_and_embedding(hub, use, model, size, channels, sides, width):
     source = {"model": str(hub / model)} if use == "transformers" else {"model": model}
     student = student_of({"use": use, "size": size} | source | ({} if use == "cifar_resnet" else {"pretrained": False}))
-    outputs = student.eval()(pixels(student), STAGES)
+    outputs = student.eval()(pixels(student), [*STAGES, "features.stage_means"])
+    means = [outputs.get(key).mean((2, 3)) for key in STAGES[:3]]
+    assert torch.equal(outputs.features["stage_means"], torch.cat([*means, outputs.embedding], 1))
     assert [tuple(outputs.get(key).shape[1:]) for key in STAGES] == [
         (c, s, s) for c, s in zip(channels, sides, strict=True)
     ]
@@ -223,6 +225,15 @@ def test_a_head_for_other_classes_is_probed_or_withheld(images):
     assert "teacher.top1" not in metrics
 
 
+def test_a_probe_on_the_stages_sees_what_the_embedding_has_lost(images):
+    def top1(**options):
+        teacher = custom("blind", allow_chance=True, **options)
+        return kdforge.run(recipe(images, teacher=teacher, train={"epochs": 1})).metrics["teacher.top1"]
+
+    assert top1() < 0.4
+    assert top1(probe="stages") == 1
+
+
 def test_an_earlier_run_as_teacher_and_as_student(images, trained, tmp_path):
     earlier = Path(shutil.copytree(trained, "earlier"))
     two = write_folders(tmp_path / "two", {"red": 12, "blue": 12})
@@ -347,7 +358,8 @@ def test_a_convolution_whose_result_is_used_twice_is_not_folded():
 
 
 @pytest.mark.parametrize(
-    ("shape", "bias"), [((9, 64, 12, 12), False), ((70, 72, 7, 11), True), ((2, 64, 70, 65), False)]
+    ("shape", "bias"),
+    [((9, 64, 12, 12), False), ((70, 72, 7, 11), True), ((2, 64, 70, 65), False), ((5, 72, 2, 2), True)],
 )
 def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias):
     from kdforge_plugins.models.winograd import FasterConvolutions

@@ -46,6 +46,9 @@ class Adapting(Teacher):
     def classifier(self, context: ModelContext) -> Classifier:
         raise NotImplementedError
 
+    def probed_output(self) -> str:
+        return "embedding"
+
     def finetuning_split(self, train: Split) -> Split:
         return train
 
@@ -66,14 +69,9 @@ class Adapting(Teacher):
         self._mode = self.adapt or ("none" if rows or self.classes else "probe")
         if self._mode == "finetune":
             model.set_classes(context.classes, rows)
-        elif self._mode == "probe":
-            self._probe = {
-                "weight": torch.zeros(len(context.classes), model.embedding_width),
-                "bias": torch.zeros(len(context.classes)),
-            }
-        elif rows:
+        elif self._mode == "none" and rows:
             self._columns = torch.tensor(rows)
-        else:
+        elif self._mode == "none":
             self._why_no_logits = self._mismatch(namings, outputs)
         if not model.trained and self._mode != "finetune":
             context.console.warn(f"the teacher {model.name} has random weights, so it has nothing to teach.")
@@ -105,17 +103,22 @@ class Adapting(Teacher):
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         if key != "logits":
             return sources[0].get(key)
-        if self._why_no_logits:
-            return None
+        return None if self._why_no_logits else self._logits(sources[0].get(self._source_key))
+
+    @property
+    def _source_key(self) -> str:
+        return self.probed_output() if self._mode == "probe" else "logits"
+
+    def _logits(self, source: Any) -> Tensor:
         if self._probe:
-            embedding = sources[0].embedding
-            self._probe = {name: part.to(embedding.device) for name, part in self._probe.items()}
-            return F.linear(embedding, self._probe["weight"], self._probe["bias"])
-        logits = sources[0].logits
+            self._probe = {name: part.to(source.device) for name, part in self._probe.items()}
+            return F.linear(source, self._probe["weight"], self._probe["bias"])
+        if self._mode == "probe":  # a dry run, before `fit`
+            return source.new_zeros(len(source), len(self._data_classes))
         if self._columns is None:
-            return logits
-        self._columns = self._columns.to(logits.device)
-        return logits[:, self._columns]
+            return source
+        self._columns = self._columns.to(source.device)
+        return source[:, self._columns]
 
     def why_missing(self, key: str) -> str:
         return self._why_no_logits if key == "logits" else self._model.why_missing(key)
@@ -138,7 +141,8 @@ class Adapting(Teacher):
     def _fit_probe(self, adaptation: Adaptation) -> None:
         split, classes = adaptation.data.train.unmixed(), len(self._data_classes)
         rows = np.flatnonzero(split.labelled)[: _TRIAL_ROWS if adaptation.trial else None]
-        embeddings, labels = adaptation.outputs(self._model, split, rows, "embedding"), split.targets(rows, 0).labels
+        embeddings = adaptation.outputs(self._model, split, rows, self.probed_output())
+        labels = split.targets(rows, 0).labels
 
         def compute() -> dict[str, Tensor]:
             with adaptation.console.progress("Fitting the probe", len(PENALTIES) + 1, "fits") as meter:
@@ -151,9 +155,7 @@ class Adapting(Teacher):
         rows = np.flatnonzero(val.labelled)[:_SCORED_ROWS]
         if len(rows) < _LEAST_SCORED_ROWS:
             return
-        key = "embedding" if self._probe else "logits"
-        source: dict[str, Any] = {key: adaptation.outputs(self._model, val, rows, key)}
-        logits: Any = self.output("logits", [Outputs(**source)])
+        logits = self._logits(adaptation.outputs(self._model, val, rows, self._source_key))
         labels = val.targets(rows, 0).labels
         counts, hits = labels.bincount(), labels.bincount((logits.argmax(1) == labels).float())
         score, chance = float((hits / counts)[counts > 0].mean()), 1 / len(self._data_classes)

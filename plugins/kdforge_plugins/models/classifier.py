@@ -19,10 +19,6 @@ class Classifier(Student):
         """The last layer, whose `weight` has a row for each class."""
         raise NotImplementedError
 
-    @property
-    def embedding_width(self) -> int:
-        return self.classifier.weight.shape[1]
-
     def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
         """A new classifier, which starts from these `rows` of the old one if any are given."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ from kdforge_plugins.models import anatomy, folding, winograd
 from kdforge_plugins.models.classifier import Classifier
 from kdforge_plugins.models.network import Network, read_config
 
-_FEATURES = "features."
+_FEATURES, _MEANS = "features.", "stage_means"
 
 
 class ImageModel(Classifier):
@@ -109,8 +109,9 @@ class ImageModel(Classifier):
         if pixels.ndim == 5:
             return _over_time(self.from_pixels(pixels.flatten(0, 1), wanted), pixels.shape[1])
         names = [key.removeprefix(_FEATURES) for key in wanted if key.startswith(_FEATURES)]
-        paths = {name: self.stage_paths.get(name, name) for name in names}
-        self._watch(paths.values())
+        paths = {name: self.stage_paths.get(name, name) for name in names if name != _MEANS}
+        earlier = list(self.stage_paths.values())[:-1] if _MEANS in names else []  # the embedding stands for the last
+        self._watch([*paths.values(), *earlier])
         with winograd.FasterConvolutions() if self.training and winograd.suits(pixels) else nullcontext():
             output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
@@ -120,6 +121,9 @@ class ImageModel(Classifier):
             embedding = self.head[0](embedding)
             logits = self.head[1](embedding)
         features = {name: self.network.as_map(seen[path]) for name, path in paths.items() if path in seen}
+        if _MEANS in names:
+            maps = (self.network.as_map(seen[path]) for path in earlier)
+            features[_MEANS] = torch.cat([*(each.mean((2, 3)) for each in maps if each.ndim == 4), embedding], 1)
         return Outputs(logits=None if self.classes == [] else logits, embedding=embedding, features=features)  # type: ignore[arg-type]
 
     @torch.compiler.disable
@@ -157,7 +161,7 @@ class ImageModel(Classifier):
         if key == f"{_FEATURES}frames":
             return "It takes clips: single images have no time."
         modules = [path for path, _ in self.net.named_modules() if path]
-        hint = suggest(key.removeprefix(_FEATURES), [*self.stage_paths, *modules])
+        hint = suggest(key.removeprefix(_FEATURES), [*self.stage_paths, _MEANS, *modules])
         return (
             f"Name one of {', '.join(self.stage_paths)}, or a module's path. {hint}"
             if key.startswith(_FEATURES)

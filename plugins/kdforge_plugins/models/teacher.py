@@ -21,6 +21,12 @@ class ImageFinetune(Finetune):
 @dataclass(eq=False, repr=False, kw_only=True)
 class ImageAdapting(Adapting):
     finetune: ImageFinetune = ImageFinetune()
+    probe: Annotated[
+        Literal["embedding", "stages"], "what a probe reads; `stages` adds each earlier stage's mean, and scores higher"
+    ] = "embedding"
+
+    def probed_output(self) -> str:
+        return "features.stage_means" if self.probe == "stages" else "embedding"
 
     def finetuning_split(self, train: Split) -> Split:
         if self.finetune.policy and isinstance(train, ImageSplit) and train.augment:

@@ -43,10 +43,6 @@ class TextModel(Classifier):
     def classifier(self) -> Any:
         return self.net.get_submodule(self._head_path)
 
-    @property
-    def embedding_width(self) -> int:
-        return self.net.config.hidden_size
-
     def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
         old, self.classes = self.classifier, classes
         self.net.num_labels = self.net.config.num_labels = count = max(len(classes), 1)
