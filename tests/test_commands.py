@@ -38,6 +38,15 @@ def test_init_writes_a_recipe_that_runs_and_overwrites_nothing(tmp_path, capsys)
     assert kdforge.run("my_pets-2.toml", set=shrunk).record["classes"] == ["blue", "red"]
 
 
+@pytest.mark.parametrize(("unlabelled", "sharpen"), [(4, 1), (40, 3)])
+def test_init_leans_on_the_teacher_where_most_images_have_no_label(tmp_path, capsys, unlabelled, sharpen):
+    write_folders(tmp_path / "pets", {"red": 12, "blue": 12, "unlabelled": unlabelled})
+    output(capsys, "init", "pets")
+    resolved = load_recipe("pets.toml")
+    assert resolved.teacher.options["probe"] == "stages"
+    assert resolved.stages[0].to_table()["loss"]["hkd"]["sharpen"] == sharpen
+
+
 def test_init_fits_unlabelled_oblong_images_and_takes_data_keys(tmp_path, capsys):
     for number in range(12):
         Image.new("RGB", (400, 100), (number, 0, 0)).save(tmp_path / f"{number}.png")

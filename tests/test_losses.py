@@ -92,6 +92,12 @@ def test_the_contract_catches_faults(loss, complaint):
         check_loss(loss)
 
 
+def test_sharpening_acts_on_the_teacher_alone():
+    student, teacher = (Outputs(logits=torch.tensor([odds]).log()) for odds in ([0.9, 0.1], [0.75, 0.25]))
+    loss = build_loss("hkd", student, teacher, temperature=1, sharpen=2)
+    assert loss(student, teacher, NO_TARGETS).item() == pytest.approx(0, abs=1e-6)
+
+
 def on_embeddings(name, ours, theirs, **options):
     student, teacher = Outputs(embedding=ours), Outputs(embedding=theirs)
     return build_loss(name, student, teacher, **options)(student, teacher, NO_TARGETS)

@@ -17,17 +17,18 @@ def hkd(
     standardize: Annotated[
         bool, "give each row of logits mean 0 and deviation 1; the default weight is then 9"
     ] = False,
+    sharpen: Annotated[PositiveFloat, "multiplies the teacher's logits alone; above 1 it is surer of its choice"] = 1.0,
 ) -> Tensor:
     """Match the teacher's softened class probabilities.
 
-    T² · mean over B of KL(softmax(z_t / T) ‖ softmax(z_s / T)), for logits z of (B, C).
+    T² · mean over B of KL(softmax(sharpen · z_t / T) ‖ softmax(z_s / T)), for logits z of (B, C).
     Hinton et al. 2015, "Distilling the Knowledge in a Neural Network"; `standardize` is Sun et al. 2024.
     """
     ours, theirs = both(student.logits, teacher.logits)
     if standardize:
         ours, theirs = _standardized(ours), _standardized(theirs)
     temperature = temperature or (2.0 if standardize else 4.0)
-    return temperature**2 * kl_rows(ours / temperature, theirs / temperature).mean()
+    return temperature**2 * kl_rows(ours / temperature, theirs * sharpen / temperature).mean()
 
 
 def _standardized(logits: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from kdforge import Console
 
 _MEASURED_IMAGES = 32
+_MANY_IMAGES = 10_000  # from here a CPU takes half an hour over the teacher's views
 _SKEW = 5  # the ratio of the largest class to the smallest at which sampling is evened out
 
 
@@ -38,6 +39,10 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
     balance = len(counts) and counts.max() >= _SKEW * counts.min()
     labelled = bool(len(counts))
     teaches_logits = labelled or not data.classes
+    teacher_side = 224 if on_gpu else 128 if small and len(train) >= _MANY_IMAGES else 160
+    # The teacher's guesses then stand in for most labels, and a student learns more from firm ones.
+    mostly_unlabelled = labelled and counts.sum() < len(train) / 2
+    ce, hkd = (", weight = 0.25", ", sharpen = 3, weight = 2") if mostly_unlabelled else ("", "")
 
     return "\n".join(
         [
@@ -53,8 +58,9 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             "[teacher]",
             *line('use = "coatnet"', "`kdforge list-plugins` shows the others"),
             'model = "coatnet_nano_rw_224.sw_in1k"',
-            *line(f"size = {224 if on_gpu else 160}", "a multiple of 32; its weights were trained at 224"),
+            *line(f"size = {teacher_side}", "a multiple of 32; its weights were trained at 224"),
             *line('adapt = "probe"', 'fit a classifier; "finetune" suits unusual images', labelled),
+            *line('probe = "stages"', "it reads every stage, not the embedding alone", labelled),
             *line('adapt = "none"', "there are no labels to fit a classifier on", not labelled),
             *line("audition = 150", "steps of the student alone, to see whether the teacher is ahead", labelled),
             *line('# weights = "teacher.safetensors"', "your own checkpoint of that model"),
@@ -71,8 +77,8 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             "lr = 2e-3",
             "",
             "[loss]",
-            *line("ce = { label_smoothing = 0.1 }", "the labels", labelled),
-            *line("hkd = { temperature = 1 }", "the teacher's class probabilities", teaches_logits),
+            *line(f"ce = {{ label_smoothing = 0.1{ce} }}", "the labels", labelled),
+            *line(f"hkd = {{ temperature = 1{hkd} }}", "the teacher's class probabilities", teaches_logits),
             *line("hint = {}", "the maps of its last two stages"),
             *line("temporal_relation = {}", "which frames of a clip it finds alike", "frames" in data.facts),
             *line("rkd_distance = { weight = 5 }", "the distances between its embeddings"),
