@@ -22,7 +22,8 @@ class ImageFinetune(Finetune):
 class ImageAdapting(Adapting):
     finetune: ImageFinetune = ImageFinetune()
     probe: Annotated[
-        Literal["embedding", "stages"], "what a probe reads; `stages` adds each earlier stage's mean, and scores higher"
+        Literal["embedding", "stages"],
+        "what a probe reads; `stages` adds the earlier stages, which helps on small images",
     ] = "embedding"
 
     def probed_output(self) -> str:

@@ -60,7 +60,7 @@ def recipe_for(data: Any, data_table: str, hardware: dict[str, Any], console: Co
             'model = "coatnet_nano_rw_224.sw_in1k"',
             *line(f"size = {teacher_side}", "a multiple of 32; its weights were trained at 224"),
             *line('adapt = "probe"', 'fit a classifier; "finetune" suits unusual images', labelled),
-            *line('probe = "stages"', "it reads every stage, not the embedding alone", labelled),
+            *line('probe = "stages"', "the earlier stages help on small images", labelled and small),
             *line('adapt = "none"', "there are no labels to fit a classifier on", not labelled),
             *line("audition = 150", "steps of the student alone, to see whether the teacher is ahead", labelled),
             *line('# weights = "teacher.safetensors"', "your own checkpoint of that model"),
