@@ -23,6 +23,11 @@ def main(source: Path, target: Path) -> None:
             job, held_out = ("few", val) if number % 5 == 0 else ("tuning", train[100:])
             copy(train[:100], target / job / "train" / name)
             copy(held_out, target / job / "val" / name)
+        if number % 5 == 1:
+            same = sorted(train[:100])
+            copy(same[:25], target / "tuning_quarter/train" / name)
+            copy(same[25:], target / "tuning_quarter/train/unlabelled" / name)
+            copy(train[100:], target / "tuning_quarter/val" / name)
 
 
 if __name__ == "__main__":
