@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from kdforge.extras import require as require
     from kdforge.files import cache_folder as cache_folder
     from kdforge.files import digest as digest
-    from kdforge.files import import_file as import_file
     from kdforge.files import replacing as replacing
     from kdforge.parts.data import DataContext as DataContext
     from kdforge.parts.data import Dataset as Dataset
@@ -49,6 +48,7 @@ if TYPE_CHECKING:
     from kdforge.registry.hooks import hookimpl as hookimpl
     from kdforge.teacher.adaptation import Adaptation as Adaptation
     from kdforge.training.objective import build_loss as build_loss
+    from kdforge.user_code import import_file as import_file
 
 _NAMES_BY_MODULE = {
     "commands.calibrate": ["calibrate"],
@@ -60,7 +60,7 @@ _NAMES_BY_MODULE = {
     "deploy.ranges": ["with_int8_range"],
     "errors": ["RunError", "UserError", "suggest", "under"],
     "extras": ["require"],
-    "files": ["cache_folder", "digest", "import_file", "replacing"],
+    "files": ["cache_folder", "digest", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Facts", "Split"],
     "parts.evaluator": ["Evaluator", "EvaluatorContext"],
     "parts.loss": ["LossContext", "declare"],
@@ -73,6 +73,7 @@ _NAMES_BY_MODULE = {
     "registry.hooks": ["hookimpl"],
     "teacher.adaptation": ["Adaptation"],
     "training.objective": ["build_loss"],
+    "user_code": ["import_file"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

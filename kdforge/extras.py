@@ -6,11 +6,12 @@ from typing import Any
 from kdforge.errors import UserError
 
 
-def require(module: str, extra: str, key: str = "use") -> Any:
+def require(module: str, extra: str, key: str = "use", package: str = "") -> Any:
+    """`package` is the name to install, where that isn't the module's."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        package = (error.name or module).partition(".")[0]
+        package = package or (error.name or module).partition(".")[0]
         raise UserError(
             f'needs the {package} package. Install kdforge with its "{extra}" extra, or run: pip install {package}', key
         ) from error

@@ -1,14 +1,11 @@
 """File plumbing that the core and plugins share."""
 
 import hashlib
-import importlib.util
 import os
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 import platformdirs
 
@@ -43,23 +40,3 @@ def replacing(path: Path) -> Iterator[Path]:
         publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def import_file(path: Path) -> ModuleType:
-    """Run a Python file as a module that can import its neighbours."""
-    source = path.read_bytes()
-    name = f"kdforge_file_{digest(str(path), source)}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        if spec is None:
-            raise ImportError(f"{path} is not a .py file")
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            # Compiled from the bytes just read: cached bytecode misses an edit made within the same second.
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import re
 import shlex
 import subprocess
@@ -79,16 +80,44 @@ def test_the_core_knows_nothing_of_any_kind_of_sample():
     assert not [line for line in lines if words.search(line)]
 
 
-def test_the_page_on_a_new_task_can_be_followed(capsys):
+def follow_the_page_on_a_new_task():
+    """Writes its files, and returns its commands."""
     page = (ROOT / "docs/new_task.md").read_text()
     Path("regression.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     Path("waves.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0])
     make, *commands = map(shlex.split, re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0].splitlines())
     exec(make[-1], {})
-    for _, *arguments in commands:
+    return commands
+
+
+def test_the_page_on_a_new_task_can_be_followed(capsys):
+    for _, *arguments in follow_the_page_on_a_new_task():
         assert main(arguments) == 0
     assert "Lead closed" in capsys.readouterr().out
     assert kdforge.load("runs/waves").predict("0.5,0.25")[0]["value"] == pytest.approx(0.25 * math.sin(1.5), abs=0.1)
+
+
+@pytest.mark.parametrize("method", sorted(set(multiprocessing.get_all_start_methods()) - {"fork"}))
+def test_workers_serve_a_plugin_file_from_a_script_with_no_main_guard(method):
+    follow_the_page_on_a_new_task()
+    with Path("regression.py").open("a") as file:  # a form of its own, and something that plain pickle refuses
+        file.write("class Form: ...\nMlp.input_form = Form()\nmake = Rows.__init__\n")
+        file.write("Rows.__init__ = lambda self, table: make(self, table) or setattr(self, 'scale', lambda x: x)\n")
+    Path("script.py").write_text(
+        f"import multiprocessing, kdforge\nprint('started')\nmultiprocessing.set_start_method('{method}')\n"
+        "kdforge.run('waves.toml', set=['train.workers=1', 'report=false'], out='workers', quiet=True)"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+    assert distance("workers", kdforge.run("waves.toml", set="report=false").folder) == 0
+
+
+def test_a_split_that_no_worker_can_take_is_refused():
+    follow_the_page_on_a_new_task()
+    source = Path("regression.py")
+    source.write_text(source.read_text().replace("self.labelled =", "self.lines = (n for n in ()); self.labelled ="))
+    with pytest.raises(UserError, match=r"train\.workers: the data set can't be sent to a worker.*generator"):
+        kdforge.run("waves.toml", set="train.workers=1")
 
 
 def test_one_parts_options_are_listed(capsys):

@@ -19,7 +19,7 @@ def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: 
     console.table(["", *columns], ([row, *(column.get(row, "") for column in columns.values())] for row in rows))
 
 
-def show_result(job: "Job", result: dict[str, Any], student: Path) -> None:
+def show_result(job: Job, result: dict[str, Any], student: Path) -> None:
     columns = {"teacher": job.teacher.describe()} if job.teacher else {}
     show_metrics(job.console, columns | {"student": job.student.describe()}, result["metrics"])
     saved, samples = result["saved"], result["samples"]["val"]

@@ -40,14 +40,14 @@ class _Answers:
     scores: np.ndarray | None
 
 
-def check_export(job: "Job", settings: Export) -> None:
+def check_export(job: Job, settings: Export) -> None:
     if settings.format == "onnx":
         for module in ("onnxscript", "onnxruntime"):
             require(module, "export", key="format")
     job.task.exported_inputs(job.student.input_form, job.sample(job.student, _CPU))
 
 
-def export_student(job: "Job", settings: Export, target: Path) -> list[dict[str, Any]]:
+def export_student(job: Job, settings: Export, target: Path) -> list[dict[str, Any]]:
     """Write `target`. Returns the figures of each file that was made: an int8 one follows its float one."""
     check_export(job, settings)
     student = copy.deepcopy(job.student).cpu().eval()  # a GPU's convolutions are less exact than the check
@@ -70,7 +70,7 @@ def export_student(job: "Job", settings: Export, target: Path) -> list[dict[str,
     return [row | {"samples": len(next(iter(reference.outputs.values())))} for row in rows]
 
 
-def runtime_ms(job: "Job", student: Student, int8: bool) -> float:
+def runtime_ms(job: Job, student: Student, int8: bool) -> float:
     """One sample's latency in onnxruntime."""
     settings, about = Export(int8=int8), _about(job, student, embedding=False)
     check_export(job, settings)
@@ -79,7 +79,7 @@ def runtime_ms(job: "Job", student: Student, int8: bool) -> float:
         return _latency(job, open_onnx(file, job.task)[0])
 
 
-def _about(job: "Job", student: Student, embedding: bool) -> dict[str, Any]:
+def _about(job: Job, student: Student, embedding: bool) -> dict[str, Any]:
     with torch.no_grad():
         given = student.eval()(job.sample(student, next(student.parameters()).device), job.task.predicts_from)
     outputs = [name for name in job.task.predicts_from if given.get(name) is not None]
@@ -95,7 +95,7 @@ def _about(job: "Job", student: Student, embedding: bool) -> dict[str, Any]:
 
 
 def _write(
-    job: "Job", student: Student, settings: Export, about: dict[str, Any], folder: Path, calibration_batches: int
+    job: Job, student: Student, settings: Export, about: dict[str, Any], folder: Path, calibration_batches: int
 ) -> dict[str, Path]:
     module, example = student.exportable(about["outputs"]), _fed(job, job.sample(student, _CPU))
     files: dict[str, Path] = {settings.format: folder / f"float.{settings.format}"}
@@ -110,16 +110,16 @@ def _write(
     return files
 
 
-def _fed(job: "Job", inputs: Any) -> Inputs:
+def _fed(job: Job, inputs: Any) -> Inputs:
     return job.task.exported_inputs(job.student.input_form, inputs)
 
 
-def _latency(job: "Job", exported: Exported) -> float:
+def _latency(job: Job, exported: Exported) -> float:
     fed = _fed(job, job.sample(job.student, _CPU))
     return latency_ms(lambda: exported.run(fed), seconds=1, most_timings=1000)
 
 
-def _answers(job: "Job", model: Student, wanted: list[str], title: str) -> _Answers:
+def _answers(job: Job, model: Student, wanted: list[str], title: str) -> _Answers:
     """On validation samples, the first of them alone, which shows that the batch is free."""
     split, scores = job.data.val, Scores(job.task)
     rows, loader = np.arange(0, len(split), -(-len(split) // _MOST_CHECKED)), Loader(split, _CPU, workers=0)
@@ -134,7 +134,7 @@ def _answers(job: "Job", model: Student, wanted: list[str], title: str) -> _Answ
     return _Answers({name: torch.cat(parts) for name, parts in kept.items()}, scores.of("student"))
 
 
-def _refuse_disagreement(job: "Job", student: _Answers, file: _Answers, settings: Export, rounds: bool) -> None:
+def _refuse_disagreement(job: Job, student: _Answers, file: _Answers, settings: Export, rounds: bool) -> None:
     task = job.task
     if rounds and student.scores is not None and file.scores is not None and len(file.scores) > 1:
         change = paired_difference(file.scores, student.scores)

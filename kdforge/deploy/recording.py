@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kdforge.training.job import Job
 
 
-def export_run(job: "Job", settings: Export, folder: Path, out: Path | None, summary: bool = True) -> Path:
+def export_run(job: Job, settings: Export, folder: Path, out: Path | None, summary: bool = True) -> Path:
     """A file under `exports/` is the run's own and is made again. Any other is never overwritten."""
     int8 = settings.format == "onnx" and (settings.int8 or job.student.quantised)
     own = folder / "exports" / f"student{'.int8' * int8}{'.embedding' * settings.embedding}.{settings.format}"
@@ -41,7 +41,7 @@ def export_run(job: "Job", settings: Export, folder: Path, out: Path | None, sum
     return target
 
 
-def _record(job: "Job", folder: Path, file: Path, row: dict[str, Any]) -> None:
+def _record(job: Job, folder: Path, file: Path, row: dict[str, Any]) -> None:
     with FileLock(folder / ".exports.lock"):
         files = (read_json(folder / "exports.json") or {"files": {}})["files"] | {file.name: row}
         write_json(folder / "exports.json", {"files": files})

@@ -68,7 +68,7 @@ class Split(ABC):
     def expect_again(self, form: Any, views: Sequence[int]) -> None:  # noqa: B027
         """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
 
-    def unmixed(self) -> "Split":
+    def unmixed(self) -> Split:
         """The same views, without any that blend samples."""
         return self
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kdforge.parts.outputs import Outputs
 
-Declared = TypeVar("Declared")
 Options = Mapping[str, Any]
 
 
@@ -17,10 +16,10 @@ Options = Mapping[str, Any]
 class LossContext:
     """Example outputs of both models, the number of training samples, and their labels (-1 for none) if known."""
 
-    student: "Outputs"
-    teacher: "Outputs"
+    student: Outputs
+    teacher: Outputs
     samples: int
-    labels: "Tensor | None" = None
+    labels: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Traits:
         return self.relational(options) if callable(self.relational) else self.relational
 
 
-def declare(
+def declare[Declared](
     *,
     weight: float | Callable[[Options], float] = 1.0,
     relational: bool | Callable[[Options], bool] = False,

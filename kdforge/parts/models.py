@@ -105,7 +105,7 @@ class Teacher:
     def __init__(self, *models: Model) -> None:
         self.models = list(models)
 
-    def fit(self, adaptation: "Adaptation") -> None:
+    def fit(self, adaptation: Adaptation) -> None:
         """Fit the teacher to the data. Called once, after the dry run and before the student trains."""
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:

@@ -59,7 +59,7 @@ class Targets:
     def labelled(self) -> Tensor:
         return self.labels >= 0
 
-    def to(self, device: torch.device) -> "Targets":
+    def to(self, device: torch.device) -> Targets:
         parts = {part.name: getattr(self, part.name) for part in fields(self)}
         return replace(self, **{k: v.to(device, non_blocking=True) for k, v in parts.items() if v is not None})
 

@@ -34,7 +34,7 @@ class Source:
             for parent in parents:
                 table = table[int(parent)] if isinstance(table, list) else table.setdefault(parent, {})
             table[int(last) if isinstance(table, list) else last] = value
-        except (AttributeError, IndexError, TypeError, ValueError):
+        except AttributeError, IndexError, TypeError, ValueError:
             raise UserError(f"--set can't reach it: the recipe has no table {'.'.join(parents)}.", key) from None
         self.overridden.add(key)
 

@@ -14,8 +14,8 @@ from typing import Any
 import pluggy
 
 from kdforge.errors import UserError, suggest
-from kdforge.files import import_file
 from kdforge.registry import hooks
+from kdforge.user_code import import_file
 
 
 @dataclass(frozen=True)

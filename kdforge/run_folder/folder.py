@@ -48,7 +48,7 @@ class RunFolder:
     @contextmanager
     def claim(
         cls, path: Path, hardware: Hardware, resume: bool, wait: bool = False, kind: str = "run"
-    ) -> Iterator["RunFolder"]:
+    ) -> Iterator[RunFolder]:
         """Hold the folder, which `KIND.json` marks. If the job fails before it writes anything, no folder is left."""
         with ExitStack() as stack:
             hardware.on_main(lambda: stack.enter_context(_locked(path, resume, wait, kind)))

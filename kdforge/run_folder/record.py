@@ -32,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged, or is not kdforge's: {error!r}.") from error

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from torch import Tensor
 
 from kdforge.errors import RunError, UserError
 from kdforge.files import digest
-
-Value = TypeVar("Value")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATIENCE = timedelta(hours=12)  # the others wait while the first process scans a large data set
@@ -50,7 +48,7 @@ class Hardware:
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
         self.is_main = self.rank == 0
-        cores_each = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores_each = (os.process_cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.workers = workers if workers is not None else 0 if on_cpu else min(8, max(cores_each - 1, 0))
         # Flags and objects go by the host, so that agreeing on them never waits for a GPU.
         self._host_group = _gloo_group() if self.world > 1 and not on_cpu else None
@@ -111,7 +109,7 @@ class Hardware:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
         return tensor.numpy().astype(values.dtype)
 
-    def on_main(self, compute: Callable[[], Value]) -> Value:
+    def on_main[Value](self, compute: Callable[[], Value]) -> Value:
         """Run `compute` in the first process. All get its result, or its error."""
         if self.world == 1:
             return compute()

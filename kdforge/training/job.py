@@ -217,7 +217,7 @@ class Job:
                 f"{_LEAST_RELATIONAL_BATCH} or more. Raise train.batch_size; train.micro_batch keeps the memory small."
             )
 
-    def supervising(self, model: Student, split: Split, recipe: Recipe) -> "Job":
+    def supervising(self, model: Student, split: Split, recipe: Recipe) -> Job:
         """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
         recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=(), calibrate=False)
         job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model, _loaders=self._loaders)

@@ -45,7 +45,7 @@ class Position:
     choices: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "store": 0.0})
 
-    def next_stage(self) -> "Position":
+    def next_stage(self) -> Position:
         return Position(
             stage=self.stage + 1, epoch=self.epoch, step=self.step, seconds=self.seconds, choices=self.choices
         )

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from kdforge.training.job import Job
 
 
-def transforms_of(job: "Job", stages: int) -> list[Part]:
+def transforms_of(job: Job, stages: int) -> list[Part]:
     return [part for stage in job.recipe.stages[:stages] for part in stage.transforms.values()]
 
 
-def apply_transforms(job: "Job", stage: int, choices: list[Any]) -> None:
+def apply_transforms(job: Job, stage: int, choices: list[Any]) -> None:
     """`choices` holds what each of the run's transforms has chosen so far, and grows by the new ones."""
     hardware, first = job.hardware, len(transforms_of(job, stage))
     for number, part in enumerate(job.recipe.stages[stage].transforms.values(), first):
@@ -32,7 +32,7 @@ def apply_transforms(job: "Job", stage: int, choices: list[Any]) -> None:
         hardware.copy_from_main(list(job.student.to(hardware.device).state_dict().values()))
 
 
-def try_transforms(job: "Job") -> None:
+def try_transforms(job: Job) -> None:
     """On a copy, so that one that can't be done is refused before the stages that lead up to it."""
     parts = transforms_of(job, len(job.recipe.stages))
     student: Student = copy.deepcopy(job.student) if parts else job.student
@@ -47,7 +47,7 @@ def try_transforms(job: "Job") -> None:
         student.to(job.hardware.device)
 
 
-def _context(job: "Job", trial: bool) -> TransformContext:
+def _context(job: Job, trial: bool) -> TransformContext:
     def batches(count: int) -> Iterator[Any]:
         return job.sample_batches(count, job.hardware.device)
 

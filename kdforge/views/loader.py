@@ -1,10 +1,16 @@
 """Loads batches, ahead of time where there are workers, and puts them on the device."""
 
+import multiprocessing
+import pickle
 import signal
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
@@ -12,6 +18,7 @@ from torch.utils import data
 
 from kdforge.errors import UserError
 from kdforge.parts.data import Split
+from kdforge.user_code import Sources, imported_sources, make_importable
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,17 @@ class _Batches(data.Dataset):
             return self.split.inputs(request.rows, request.view, request.forms) if request.forms else []
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
+
+    def __getstate__(self) -> tuple[Sources, bytes]:
+        try:
+            return imported_sources(), cloudpickle.dumps(self.split)  # a plugin's split may hold lambdas
+        except (TypeError, pickle.PicklingError) as error:
+            advice = "Have it open such things when it first needs them, or set this to 0."
+            raise UserError(f"the data set can't be sent to a worker ({error}). {advice}", "train.workers") from error
+
+    def __setstate__(self, state: tuple[Sources, bytes]) -> None:
+        make_importable(state[0])
+        self.split = pickle.loads(state[1])
 
 
 class Loader:
@@ -52,7 +70,9 @@ class Loader:
 
     def load(self, requests: Sequence[Request]) -> Iterator[list[Any]]:
         self._requests[:] = requests
-        for batch in self._loader:
+        with _starting_workers() if self._loader.num_workers else nullcontext():
+            batches = iter(self._loader)
+        for batch in batches:
             if isinstance(batch, UserError):
                 raise batch
             yield send_to_device(batch, self._device, non_blocking=True)
@@ -69,6 +89,17 @@ class Loader:
 
 def first_sample(split: Split, form: Any, device: torch.device) -> Any:
     return Loader(split, device, workers=0).load_one(np.arange(1), [form])[0]
+
+
+@contextmanager
+def _starting_workers() -> Iterator[None]:
+    """A new process imports its parent's main script, which would start a script with no main guard again."""
+    multiprocessing.set_forkserver_preload([__name__])  # so that torch is imported once for all workers
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _unchanged(batch: Any) -> Any:

@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
 from kdforge import UserError
 from kdforge_plugins.images.decode import FORMATS
 from kdforge_plugins.images.sources import File, Picture, Source
-
-Found = TypeVar("Found")
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 # A file named so was meant as a picture, so it is reported if it can't be read, never passed over.
@@ -58,7 +56,7 @@ def is_image(path: str) -> bool:
             return True
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 
@@ -71,7 +69,7 @@ def starts_with_images(folder: Path) -> bool:
     return any(path.lower().endswith(_PICTURE_ENDINGS) for _, path in islice(files_under(folder), 10_000))
 
 
-def found_in(item: str | os.PathLike[str], find: Callable[[Path], list[Found]], noun: str) -> list[Found]:
+def found_in[Found](item: str | os.PathLike[str], find: Callable[[Path], list[Found]], noun: str) -> list[Found]:
     """What `find` makes of a path that `predict` was given."""
     if not Path(item).exists():
         raise UserError(f"{item} does not exist.")

@@ -52,7 +52,7 @@ class ImageSplit(Split):
         views = (self.augment, self.seed) if self.augment else None
         return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
 
-    def unmixed(self) -> "ImageSplit":
+    def unmixed(self) -> ImageSplit:
         return replace(self, augment=replace(self._mixing, mixup=0.0, cutmix=0.0)) if self._mixing else self
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
@@ -166,7 +166,7 @@ def mapped(function: Callable[..., Any], rows: list[int], views: list[Any], thre
     """Pillow lets go of the interpreter while it decodes and resizes, so threads use the cores that torch would."""
     threads = torch.get_num_threads() if threaded else 1
     if threads == 1:
-        return map(function, rows, views)
+        return map(function, rows, views, strict=False)
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, rows, views))
 

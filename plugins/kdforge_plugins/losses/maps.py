@@ -64,7 +64,7 @@ def pooled_to(maps: Tensor, size: tuple[int, ...]) -> Tensor:
 
 def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Pool whichever is larger."""
-    size = tuple(map(min, first.shape[2:], second.shape[2:]))
+    size = tuple(map(min, first.shape[2:], second.shape[2:], strict=False))
     return pooled_to(first, size), pooled_to(second, size)
 
 

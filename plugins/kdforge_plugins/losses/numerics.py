@@ -20,7 +20,7 @@ def both(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
     return precise(student), precise(teacher.detach())
 
 
-def without_autocast(loss: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+def without_autocast[**Arguments](loss: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     @functools.wraps(loss)
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tensor:
         with (

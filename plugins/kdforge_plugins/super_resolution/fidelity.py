@@ -1,17 +1,20 @@
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
-from skimage.color import rgb2ycbcr
-from skimage.metrics import structural_similarity
 
-from kdforge import Evaluator, EvaluatorContext, Outputs, Targets, UserError
+from kdforge import Evaluator, EvaluatorContext, Outputs, Targets, UserError, require
 from kdforge_plugins.super_resolution.pixels import as_bytes, bicubic
 
 _ROUNDING = 1 / 12  # the squared error of rounding to bytes; without a floor, one blank picture would score infinity
 
 
+def _skimage(module: str) -> Any:
+    return require(f"skimage.{module}", "super-resolution", key="", package="scikit-image")
+
+
 def _luma(picture: np.ndarray, border: int) -> np.ndarray:
-    return rgb2ycbcr(picture[border:-border, border:-border])[..., 0]
+    return _skimage("color").rgb2ycbcr(picture[border:-border, border:-border])[..., 0]
 
 
 def psnr(picture: np.ndarray, sharp: np.ndarray, scale: int) -> float:
@@ -21,7 +24,8 @@ def psnr(picture: np.ndarray, sharp: np.ndarray, scale: int) -> float:
 
 def ssim(picture: np.ndarray, sharp: np.ndarray, scale: int) -> float:
     lumas = _luma(picture, scale), _luma(sharp, scale)
-    return structural_similarity(*lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False)
+    similarity = _skimage("metrics").structural_similarity
+    return similarity(*lumas, data_range=255, gaussian_weights=True, use_sample_covariance=False)
 
 
 def versions(student: Outputs, teacher: Outputs, sharp: np.ndarray, scale: int) -> dict[str, np.ndarray]:

@@ -95,7 +95,7 @@ class TextSplit(Split):
         views = None if self.augment == TextAugment() else (self.augment, self.seed)
         self.fingerprint = digest(self.contents, views, Path(__file__).read_bytes())
 
-    def unmixed(self) -> "TextSplit":
+    def unmixed(self) -> TextSplit:
         """The whole texts, which are what the labels are for."""
         return self if self.augment == TextAugment() else replace(self, augment=TextAugment())
 

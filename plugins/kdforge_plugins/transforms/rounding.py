@@ -51,7 +51,7 @@ class Rounding(nn.Module):
                 module.register_forward_pre_hook(_shadow_weight)
                 module.register_forward_hook(_unshadow_weight, always_call=True)
 
-    def train(self, mode: bool = True) -> "Rounding":
+    def train(self, mode: bool = True) -> Rounding:
         """An exporter can't read numbers out of tensors, so they are read here."""
         factors = [] if mode else self.log_factors.detach().exp().view(-1, 2).tolist()
         self._fixed = [[a * b for a, b in zip(*pair, strict=True)] for pair in zip(self._first, factors, strict=False)]
