@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import timm
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import kdforge
@@ -15,7 +17,8 @@ import nets
 from helpers import custom, distance, job_of, recipe, supervised, write_folders
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
-from kdforge_plugins.models import probe
+from kdforge_plugins.models import probe, winograd
+from kdforge_plugins.models.convolutions import FasterConvolutions
 
 STAGES = [f"features.stage{number}" for number in (1, 2, 3, 4)]
 
@@ -361,9 +364,8 @@ def test_a_convolution_whose_result_is_used_twice_is_not_folded():
     ("shape", "bias"),
     [((9, 64, 12, 12), False), ((70, 72, 7, 11), True), ((2, 64, 70, 65), False), ((5, 72, 2, 2), True)],
 )
-def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias):
-    from kdforge_plugins.models.winograd import FasterConvolutions
-
+def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias, monkeypatch):
+    monkeypatch.setattr(winograd, "gains", lambda: True)
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(shape[1], 80, 3, padding=1, bias=bias)
     maps = torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
@@ -374,3 +376,26 @@ def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias):
     sides = ([made, *torch.autograd.grad(made, [maps, *layer.parameters()], slope)] for made in (faster, plain))
     for ours, theirs in zip(*sides, strict=True):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@given(
+    kernel=st.tuples(st.integers(1, 7), st.integers(4, 7)) | st.just((3, 3)),
+    stride=st.sampled_from([1, 2, (2, 1), 3]),
+    padding=st.integers(0, 3),
+    size=st.tuples(st.integers(7, 12), st.integers(7, 12)),
+    reduced=st.booleans(),
+)
+def test_depthwise_convolutions_have_the_same_gradients(kernel, stride, padding, size, reduced):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(16, 16, kernel, stride, padding, groups=16)
+    maps = torch.randn(3, 16, *size).to(memory_format=torch.channels_last).requires_grad_()
+    with FasterConvolutions(), torch.autocast("cpu", enabled=reduced):
+        faster = layer(maps)
+    plain, slope = layer(maps), torch.randn(faster.shape)
+    assert faster.dtype == (torch.bfloat16 if reduced else torch.float32)
+    assert (type(faster.grad_fn) is not type(plain.grad_fn)) == (
+        padding < min(kernel) and (kernel, stride) != ((3, 3), 1)
+    )
+    sides = ([made, *torch.autograd.grad(made.float(), [maps, *layer.parameters()], slope)] for made in (faster, plain))
+    for made, expected in zip(*sides, strict=True):
+        assert (made - expected).norm() < (2e-2 if reduced else 1e-5) * expected.norm()

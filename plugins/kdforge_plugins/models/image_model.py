@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from kdforge import Outputs, UserError, suggest
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.models import anatomy, folding, winograd
+from kdforge_plugins.models import anatomy, folding
 from kdforge_plugins.models.classifier import Classifier
+from kdforge_plugins.models.convolutions import faster_convolutions
 from kdforge_plugins.models.network import Network, read_config
 
 _FEATURES, _MEANS = "features.", "stage_means"
@@ -112,7 +113,7 @@ class ImageModel(Classifier):
         paths = {name: self.stage_paths.get(name, name) for name in names if name != _MEANS}
         earlier = list(self.stage_paths.values())[:-1] if _MEANS in names else []  # the embedding stands for the last
         self._watch([*paths.values(), *earlier])
-        with winograd.FasterConvolutions() if self.training and winograd.suits(pixels) else nullcontext():
+        with faster_convolutions(pixels) if self.training else nullcontext():
             output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 _POINTS = (0.0, 0.7, -0.7, 1.5, -1.5)  # and infinity; points near 1 keep the rounding small
 # Along one axis, y0 = m + (w2 - w1) x1 and y1 = m + (w0 - w1) x0 with m = w1 (x0 + x1): what is done to x, w and y.
@@ -19,24 +18,12 @@ _LEAST_CHANNELS, _LEAST_TILES = 64, 64
 _CHUNK_TILES = 256  # which stay in the cache from one product to the next
 
 
-class FasterConvolutions(TorchFunctionMode):
-    """While it is entered, the convolutions that gain from it go this way. No module is changed."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1) and (faster := _way(*args[:2])):
-            maps, weight, bias = args[:3]
-            result = faster(maps, weight)
-            return result if bias is None else result + bias[:, None, None]
-        return func(*args, **kwargs or {})
+def gains() -> bool:
+    """Only where it has been measured to: wider vectors speed up the plain way, and not this one's copies."""
+    return not torch.is_autocast_enabled("cpu") and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def suits(pixels: Tensor) -> bool:
-    """Only where it has been measured to gain: wider vectors speed up the plain way, and not this one's copies."""
-    is_plain = pixels.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-    return is_plain and torch.backends.cpu.get_cpu_capability() == "AVX2"
-
-
-def _way(maps: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+def way(maps: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """None where torch's own is as fast."""
     if maps.ndim != 4 or maps.dtype != torch.float32 or not maps.is_contiguous(memory_format=torch.channels_last):
         return None
@@ -51,11 +38,16 @@ def _way(maps: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | N
 
 def _two_by_two(maps: Tensor, weight: Tensor) -> Tensor:
     """The last stage at 64 px, where most of a kernel lies on padding: 9 products give what torch takes 36 for."""
-    data, kernel, result = (_on_both_axes(torch.tensor(matrix)) for matrix in _TWO_BY_TWO)
+    data, kernel, result = _two_by_two_transforms()
     kernels, points = _each(kernel, weight.flatten(2).mT), _each(data, maps.flatten(2).mT)
     products = torch.bmm(kernels.transpose(0, 1), points.permute(1, 2, 0))  # so that no gradient needs transposing
     output = (result @ products.flatten(1)).view(2, 2, -1, len(maps)).permute(3, 2, 0, 1)
     return output.contiguous(memory_format=torch.channels_last)
+
+
+@cache
+def _two_by_two_transforms() -> list[Tensor]:
+    return [_on_both_axes(torch.tensor(matrix)) for matrix in _TWO_BY_TWO]
 
 
 def _on_both_axes(matrix: Tensor) -> Tensor:
