@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from kdforge.parts.task import Calibration as Calibration
     from kdforge.parts.task import Task as Task
     from kdforge.parts.transform import TransformContext as TransformContext
+    from kdforge.recipe.build import build_model as build_model
     from kdforge.recipe.schema import Part as Part
     from kdforge.registry.hooks import hookimpl as hookimpl
     from kdforge.teacher.adaptation import Adaptation as Adaptation
@@ -69,6 +70,7 @@ _NAMES_BY_MODULE = {
     "parts.panel": ["Panel", "Picture", "Reporter"],
     "parts.task": ["Calibration", "Task"],
     "parts.transform": ["TransformContext"],
+    "recipe.build": ["build_model"],
     "recipe.schema": ["Part"],
     "registry.hooks": ["hookimpl"],
     "teacher.adaptation": ["Adaptation"],

@@ -61,9 +61,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     recipe(command("fetch", "fetch:fetch", "download a recipe's weights and data, to run it offline"))
 
-    init = command("init", "init:init", "write a recipe that fits your data and this machine")
+    init = command("init", "init:init", "try models on your data and this machine, and write a recipe")
     init.add_argument("data", metavar="DATA", help="a folder or a file")
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
+    for role in ("teacher", "student"):
+        init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
 
     predict = command("predict", "predict:predict", "run a saved student on files and folders")
     folder(predict, ", or an exported .onnx file")

@@ -17,6 +17,7 @@ from kdforge.registry.registry import Registry
 from kdforge.training.objective import instantiate
 
 _BATCH, _CLASSES, _SAMPLES = 40, 10, 200  # past 25 rows, where `cdist` changes its method
+_LARGEST_SOUND_WEIGHT = 1e5  # a loss that needs more has a gradient made mostly of rounding errors
 
 Parts = dict[str, Tensor]
 
@@ -37,6 +38,7 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
         labels = torch.cat([targets.labels, torch.arange(_SAMPLES - _BATCH) % _CLASSES])
         built = instantiate(part, LossContext(_outputs(student), _outputs(teacher), _SAMPLES, labels))
         weight = traits_of(factory).default_weight(part.options)
+        weight = _LARGEST_SOUND_WEIGHT if weight == "auto" else weight
 
         value, gradient = _run(built, student, teacher, targets, "on ordinary outputs")
         _expect(

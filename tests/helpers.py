@@ -1,19 +1,25 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tomli_w
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import kdforge
+from kdforge.cli import main
+from kdforge.errors import Interrupted
 from kdforge.recipe.load import load_recipe
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import assemble
+from kdforge.training.step import Step
 
 ROOT = Path(__file__).parent.parent
 NETS = str(Path(__file__).with_name("nets.py"))
@@ -97,3 +103,25 @@ def distance(first, second):
 
 def log(folder):
     return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def stop_at(step, tables, number=signal.SIGINT):
+    """Run until this step is done, and then get a signal."""
+    call = Step.__call__
+
+    def signalling(self, batch, done, *arguments):
+        if done + 1 == step:
+            os.kill(os.getpid(), number)
+        return call(self, batch, done, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="kdforge resume out") as stop:
+        patch.setattr(Step, "__call__", signalling)
+        kdforge.run(tables, out="out", resume=True)
+    assert stop.value.exit_code == 128 + number
+
+
+def output(capsys, *arguments, code=0):
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) == code
+    captured = capsys.readouterr()
+    return captured.err if code else captured.out

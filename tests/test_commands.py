@@ -9,55 +9,13 @@ import pytest
 from PIL import Image
 
 import kdforge
-from helpers import custom, recipe, saved, supervised, write_folders
-from kdforge.cli import main
+from helpers import custom, output, recipe, saved, supervised, write_folders
 from kdforge.recipe.load import load_recipe
 
 
 @pytest.fixture
 def run(images):
     return str(kdforge.run(supervised(images, train={"epochs": 8}), out="run", quiet=True).folder)
-
-
-def output(capsys, *arguments, code=0):
-    capsys.readouterr()
-    assert main([str(argument) for argument in arguments]) == code
-    captured = capsys.readouterr()
-    return captured.err if code else captured.out
-
-
-def test_init_writes_a_recipe_that_runs_and_overwrites_nothing(tmp_path, capsys):
-    data = write_folders(tmp_path / 'my "pets"', {"red": 30, "blue": 4})
-    Path("my_pets.toml").write_text("mine")
-    said = output(capsys, "init", data.name)
-    assert "Found 2 classes" in said
-    assert said.rstrip().endswith("kdforge run my_pets-2.toml")
-    assert Path("my_pets.toml").read_text() == "mine"
-    assert load_recipe("my_pets-2.toml").data.options["balance"] == "sampling"
-    shrunk = ["teacher.pretrained=false", "teacher.size=32", "student.pretrained=false", "train.epochs=1"]
-    assert kdforge.run("my_pets-2.toml", set=shrunk).record["classes"] == ["blue", "red"]
-
-
-@pytest.mark.parametrize(("unlabelled", "sharpen"), [(4, 1), (40, 3)])
-def test_init_leans_on_the_teacher_where_most_images_have_no_label(tmp_path, capsys, unlabelled, sharpen):
-    write_folders(tmp_path / "pets", {"red": 12, "blue": 12, "unlabelled": unlabelled})
-    output(capsys, "init", "pets")
-    resolved = load_recipe("pets.toml")
-    assert resolved.teacher.options["probe"] == "stages"
-    assert resolved.stages[0].to_table()["loss"]["hkd"]["sharpen"] == sharpen
-
-
-def test_init_fits_unlabelled_oblong_images_and_takes_data_keys(tmp_path, capsys):
-    for number in range(12):
-        Image.new("RGB", (400, 100), (number, 0, 0)).save(tmp_path / f"{number}.png")
-    Path("t.csv").write_text("id,breed\n" + "".join(f"{number},\n" for number in range(12)))
-    assert "data.label_column" in output(capsys, "init", "t.csv", code=2)
-    output(capsys, "init", "t.csv", "--set", "data.label_column=breed")
-    resolved = load_recipe("t.toml")
-    height, width = resolved.student.options["size"]
-    assert (width / height, resolved.teacher.options["adapt"]) == (4, "none")
-    assert "ce" not in [term.name for term in resolved.stages[0].terms]
-    assert "does not exist" in output(capsys, "init", "absent", code=2)
 
 
 def test_predict_gives_the_same_as_a_table_json_csv_and_python(run, images, capsys):

@@ -159,6 +159,15 @@ def test_mixed_labels_describe_the_mixed_pixels(kind):
         )
 
 
+def test_views_between_the_mixed_ones_are_plain():
+    plain, mixed, sometimes = (split_of(Augment(**keys)) for keys in ({}, {"mixup": 2}, {"mixup": 2, "mix_every": 2}))
+    forms = [ImageForm(size=(16, 16))]
+    for view, like in enumerate([plain, mixed, plain, mixed]):
+        assert torch.equal(sometimes.inputs(ROWS, view, forms)[0], like.inputs(ROWS, view, forms)[0])
+        assert (sometimes.targets(ROWS, view).mix == 1).all() == (like is plain)
+    assert sometimes.unmixed() is sometimes  # so that a probe shares training's stored outputs
+
+
 def test_what_the_teacher_sees_of_a_jpeg_does_not_depend_on_the_student(tmp_path):
     smooth(0, 900, 600).save(tmp_path / "photo.jpg")
     split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment(), for_device=False)

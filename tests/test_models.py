@@ -1,6 +1,7 @@
 """Each family of models, checkpoints, and fitting a teacher to the data."""
 
 import argparse
+import json
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 
 import kdforge
 import nets
-from helpers import custom, distance, job_of, recipe, supervised, write_folders
+from helpers import custom, distance, job_of, recipe, stop_at, supervised, weights, write_folders
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
 from kdforge_plugins.models import probe, winograd
@@ -159,8 +160,6 @@ def trained(images, tmp_path_factory):
 
 @pytest.fixture
 def state(trained):
-    from helpers import weights
-
     return weights(trained)
 
 
@@ -219,6 +218,61 @@ def test_class_order_is_matched_by_name_and_a_wrong_order_stops_the_run(images, 
     with pytest.raises(UserError, match=r"gets 0\.0% .* guessing gets 33\.3%.*teacher\.classes"):
         kdforge.run(recipe(images, teacher=teacher | {"adapt": "none"}), out="out")
     assert not Path("out").exists()
+
+
+def scores_before_training(data, state, student=(), **changes):
+    save_file(state, "w.safetensors")
+    model = custom("wide", weights="w.safetensors")
+    result = kdforge.run(
+        recipe(data, teacher=model, student=model | dict(student), train={"epochs": 1, "lr": 1e-9}, **changes)
+    )
+    return result, result.metrics["teacher.top1"], result.metrics["student.top1"]
+
+
+@pytest.mark.parametrize(("order", "student"), [([0, 1, 2], {}), ([2, 0, 1], {}), ([1, 2, 0], {"embedding": 8})])
+def test_a_checkpoint_that_knows_the_classes_keeps_its_classifier(images, state, order, student):
+    reordered = state | {name: state[name][order] for name in ("15.weight", "15.bias")}
+    result, *scores = scores_before_training(images, reordered, student)
+    assert scores == [1, 1]
+    assert "probe" not in result.record["models"]["teacher"]
+
+
+def test_known_rows_stay_beside_new_classes_and_without_old_ones(images, state, tmp_path):
+    two = write_folders(tmp_path / "two", {"red": 20, "blue": 20})
+    assert scores_before_training(two, state)[1:] == (1, 1)
+
+    blue_and_red = state | {name: state[name][[0, 2]] for name in ("15.weight", "15.bias")}
+    result, teacher, student = scores_before_training(images, blue_and_red)
+    assert (teacher, student) == (1, 15 / 23)
+    torch.testing.assert_close(weights(result.folder)["15.weight"][[0, 2]], blue_and_red["15.weight"])
+
+
+def test_a_classifier_that_knows_nothing_is_replaced_and_a_probe_can_be_asked_for(images, state):
+    result, teacher, _ = scores_before_training(images, state | {"15.weight": torch.zeros_like(state["15.weight"])})
+    assert (teacher, result.record["models"]["teacher"].endswith("probe")) == (1, True)
+    assert weights(result.folder)["15.weight"].abs().max() > 0.01
+    save_file(state, "w.safetensors")
+    asked = job_of(recipe(images, teacher=custom("wide", weights="w.safetensors", adapt="probe")))
+    assert asked.teacher.describe()["model"].endswith("probe")
+
+
+def test_no_random_classifier_passes_for_one_that_knows_easy_classes(images):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        save_file(nets.wide(3).state_dict(), "w.safetensors")
+        assert (
+            "probe"
+            in job_of(recipe(images, teacher=custom("wide", weights="w.safetensors"))).teacher.describe()["model"]
+        )
+
+
+def test_a_run_that_began_with_a_probe_resumes_with_one(images, state):
+    save_file(state, "w.safetensors")
+    stop_at(2, recipe(images, teacher=custom("wide", weights="w.safetensors")))
+    record = json.loads(Path("out/run.json").read_text())
+    del record["choices"]  # as 0.1.0 wrote it
+    Path("out/run.json").write_text(json.dumps(record))
+    assert kdforge.resume("out").record["models"]["teacher"].endswith("probe")
 
 
 def test_a_head_for_other_classes_is_probed_or_withheld(images):

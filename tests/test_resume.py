@@ -16,7 +16,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import kdforge
-from helpers import KDFORGE, command, custom, distance, log, recipe, saved
+from helpers import KDFORGE, command, custom, distance, log, recipe, saved, stop_at
 from kdforge import RunError, UserError
 from kdforge.cli import main
 from kdforge.errors import Interrupted
@@ -30,21 +30,6 @@ def stateful(images, **train):
     stages = [{"ema": 0.8}, {"select": "relation.distance_correlation", "optimizer": "sgd", "lr": 1e-4}]
     losses = {"ce": {}, "hkd": {"temperature": {"start": 4, "end": 1}}, "crd": {"negatives": 8}, "mgd": {}}
     return recipe(images, student=custom("noisy"), loss=losses, stage=stages, train={"log_every": 3} | train)
-
-
-def stop_at(step, tables, number=signal.SIGINT):
-    """Run until this step is done, and then get a signal."""
-    call = Step.__call__
-
-    def signalling(self, batch, done, *arguments):
-        if done + 1 == step:
-            os.kill(os.getpid(), number)
-        return call(self, batch, done, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="kdforge resume out") as stop:
-        patch.setattr(Step, "__call__", signalling)
-        kdforge.run(tables, out="out", resume=True)
-    assert stop.value.exit_code == 128 + number
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

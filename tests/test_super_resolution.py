@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,12 @@ def shipped(photographs, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KDFORGE_CACHE", str(root / "cache"))
         return kdforge.run("super_resolution", data=photographs, set=settings, out=root / "run")
+
+
+def test_without_its_extra_a_run_says_so_before_it_trains(photographs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "skimage.color", None)
+    with pytest.raises(UserError, match=r'scikit-image .* "super-resolution" extra'):
+        job_of(recipe(photographs))
 
 
 def test_the_shipped_recipe_beats_bicubic_and_shows_crops(shipped):

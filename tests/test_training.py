@@ -375,6 +375,20 @@ def test_resizing_on_the_device_learns_what_the_loader_does(images, monkeypatch)
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="compiling for a CPU needs a C++ compiler")
+def test_a_student_trains_at_one_size_and_is_scored_and_saved_at_another(images):
+    tables = recipe(images, student=custom("plain", [32, 64], train_size=16), loss={"hint": {"features": ["stage2"]}})
+    small = kdforge.run(tables | {"student": custom("plain", [16, 32])}).folder
+    result = kdforge.run(tables)
+    assert distance(result.folder, small) == 0
+    assert (
+        result.record["costs"]["student"]["multiply_adds"]
+        > 3 * json.loads((small / "result.json").read_text())["costs"]["student"]["multiply_adds"]
+    )
+    assert kdforge.load(result.folder).student.input_form.size == (32, 64)
+    with pytest.raises(UserError, match=r"student\.train_size: .* 16 x 16"):
+        job_of(recipe(images, student=custom("Tutorial", train_size=16)))
+
+
 def test_a_compiled_student_learns_the_same_and_keeps_its_features(images):
     tables = recipe(images, loss={"ce": {}, "gram": {"features": ["stage3"]}}, train={"optimizer": "sgd", "epochs": 1})
     assert distance(kdforge.run(tables, set=["train.compile=true"]).folder, kdforge.run(tables).folder) < 1e-5

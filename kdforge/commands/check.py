@@ -7,27 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from kdforge.commands.execute import explained
 from kdforge.commands.run import PathLike
 from kdforge.console import Console, duration
 from kdforge.errors import in_file
 from kdforge.files import cache_folder
-from kdforge.parts.outputs import only
 from kdforge.recipe.load import load_recipe
-from kdforge.recipe.schema import Ramp, Stage
+from kdforge.recipe.schema import Stage
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.feed import why_not_stored
-from kdforge.teacher.frozen import rows_of
+from kdforge.training.balance import balance
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job, assemble
-from kdforge.training.objective import Objective
 from kdforge.training.reads import Reads
-from kdforge.training.step import Batch, Reading, Step
+from kdforge.training.step import Batch, Step
 from kdforge.training.transforms import apply_transforms
-from kdforge.views.order import in_chunks
 
 _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
 
@@ -73,9 +69,10 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [job.student.input_form]))
     batch = Batch(inputs, [len(rows)], teacher, job.split.batch_targets(rows, 0).to(job.hardware.device))
     objective, _ = job.objective(stage, job.examples(job.split)[0])
-    _show_terms(job, stage, objective, reads, batch)
-
     step = Step(job.student.train(), reads.student, objective, stage.train, job.hardware, job.recipe.seed)
+    balance(step, batch, 0, 0)
+    _show_terms(job, step, batch)
+
     # At a rate of 0, and the best of three: the first step also picks kernels and makes the optimiser's state.
     step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(3))
 
@@ -99,44 +96,24 @@ def _timed(job: Job, work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, outcome
 
 
-def _show_terms(job: Job, stage: Stage, objective: Objective, reads: Reads, batch: Batch) -> None:
+def _show_terms(job: Job, step: Step, batch: Batch) -> None:
     """Each term's value, and its share of the gradient on the student's weights, with ramps at their largest."""
-    student = Reading(job.student, reads.student).train()
-    count = batch.counts[0]
-    parts = [slice(rows[0], rows[-1] + 1) for rows in in_chunks(np.arange(count), stage.train.micro_batch or count)]
-
-    def forward(part: slice) -> dict[str, Tensor]:
-        job.hardware.seed(part.start)
-        with job.hardware.autocast(job.hardware.precision != "fp16"):  # unscaled fp16 gradients underflow
-            return student(rows_of(batch.inputs, part))
-
-    with torch.no_grad():
-        pieces = [forward(part) for part in parts]
-    whole = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
-    leaves = {key: part.requires_grad_() for key, part in whole.items() if part.is_floating_point()}
-    outputs = only(dict.fromkeys(reads.student) | whole, "student")
-    weights = [max(t.weight.start, t.weight.end) if isinstance(t.weight, Ramp) else t.weight for t in stage.terms]
+    terms, weights = step.objective.terms, step.objective.peak_weights()
     values, norms = [], []
-    for weight, value in zip(weights, objective.unweighted(outputs, batch.teacher, batch.targets, 0), strict=True):
-        student.zero_grad()
-        if value.requires_grad:
-            gradients = torch.autograd.grad(weight * value, list(leaves.values()), materialize_grads=True)
-            for part in parts:
-                local = forward(part)
-                torch.autograd.backward([local[key] for key in leaves], [gradient[part] for gradient in gradients])
-        values.append(value.item())
-        norms.append(float(torch.nn.utils.get_total_norm([p.grad for p in student.parameters() if p.grad is not None])))
-    student.zero_grad()
+    for number, weight in enumerate(weights):
+        report, by_parameter = step.gradient_norms(batch, 0, 0, [weight * (n == number) for n in range(len(terms))])
+        values.append(float(report[number, 0]))
+        norms.append(float(by_parameter.norm()))
     total = sum(filter(math.isfinite, norms)) or 1.0
     table = [
         [
             term.name,
-            f"{weight:g}",
+            f"{weight:.3g} (auto)" if term.weight == "auto" else f"{weight:g}",
             f"{value:.4g}",
             f"{norm / total:.1%}",
             _verdict(value + norm, norm / total, len(norms)),
         ]
-        for term, weight, value, norm in zip(stage.terms, weights, values, norms, strict=True)
+        for term, weight, value, norm in zip(terms, weights, values, norms, strict=True)
     ]
     job.console.table(["loss", "weight", "value", "share of gradient", ""], table)
 

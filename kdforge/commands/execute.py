@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 
 from kdforge.commands.run import PathLike
 from kdforge.commands.summary import say_finished, show_result
-from kdforge.comparison.audition import audition
+from kdforge.comparison.audition import after_audition, audition
 from kdforge.console import Console
 from kdforge.deploy.recording import export_run
 from kdforge.errors import Interrupted, RunError, UserError, in_file, under
@@ -74,7 +74,7 @@ def execute(
 
         store = stack.enter_context(store_root(resolved))
         with in_file(resolved.source), explained():
-            job = assemble(resolved, hardware, Console(quiet), store)
+            job = assemble(resolved, hardware, Console(quiet), store, record and record.get("choices", {}))
         stack.callback(job.close)
         contents = contents_of(job)
         if record:
@@ -83,18 +83,19 @@ def execute(
             path = hardware.on_main(lambda: new_folder(Path(resolved.source).stem))
             folder = stack.enter_context(RunFolder.claim(path, hardware, resume=False))
         with resumable(folder.path) if summary else nullcontext(), in_file(resolved.source), explained():
-            folder.describe({"recipe": resolved.to_table(), "contents": contents, "precision": hardware.precision})
+            begun = {"contents": contents, "precision": hardware.precision, "choices": job.choices.made}
+            folder.describe({"recipe": resolved.to_table(), **begun})
             folder.write_recipe(resolved.to_table())
             try:
                 result = finished or _distil(job, folder, started)
             except UserError:
                 folder.give_up_if_untrained()
                 raise
-        if finished:
-            job.student = load_student(folder.path, job.console)[0].to(hardware.device)
-        elif summary:
+        if summary and not finished:
             show_result(job, result, folder.student)
         if resolved.export:
+            if hardware.is_main:
+                job.student = load_student(folder.path, job.console)[0].to(hardware.device)
             with in_file(resolved.source), under("export"):
                 hardware.on_main(partial(export_run, job, resolved.export, folder.path, None, summary))
         return folder.path, result
@@ -107,6 +108,7 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     if auditioned:
         auditioned.pop("format", None)
         folder.write("audition.json", auditioned)
+    job = after_audition(job, auditioned)
     adapted = time.monotonic()
     position = train(job, folder)
     trained = time.monotonic()
@@ -127,6 +129,7 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
         "scores": job.hardware.on_main(lambda: {role: scores.mean(role) for role in models}),
         "costs": job.hardware.on_main(job.costs),
         "audition": auditioned,
+        "weights": position.weights,
         "saved": {
             "choice": "best" if position.best_epoch else "last",
             "epoch": position.best_epoch or position.epoch,

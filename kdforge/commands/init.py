@@ -10,12 +10,13 @@ import tomli_w
 from kdforge.commands.run import PathLike
 from kdforge.console import Console
 from kdforge.parts.data import DataContext
+from kdforge.recipe.options import options_of
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.source import Overrides, read_source
 from kdforge.training.hardware import Hardware
 
 
-def init(data: PathLike, set: Overrides = ()) -> None:
+def init(data: PathLike, set: Overrides = (), teacher: str | None = None, student: str | None = None) -> None:
     console, path = Console(), Path(data).expanduser()
     resolver = Resolver(read_source({}, set))
     resolver.head()
@@ -26,12 +27,16 @@ def init(data: PathLike, set: Overrides = ()) -> None:
             )
     part = resolver.data(path)
     task = part and resolver.part("task", "data", {"use": part.factory.task})
+    pinned = {role: name for role, name in (("teacher", teacher), ("student", student)) if name}
+    for role in pinned.keys() - options_of(task.factory.template).keys() if task else ():
+        resolver.problems.add(f"--{role}", f'the task "{task.use}" doesn\'t take it. Edit the recipe instead.')
     resolver.problems.raise_any()
     dataset = part.build(DataContext(console))
     table = {"use": part.use, "path": path.as_posix()} | {
         k: v for k, v in resolver.source.tables["data"].items() if k != "path"
     }
-    text = task.build(dataset.facts).template(dataset, tomli_w.dumps(table), Hardware().describe(), console)
+    hardware = Hardware("auto").describe()
+    text = task.build(dataset.facts).template(dataset, tomli_w.dumps(table), hardware, console, **pinned)
 
     stem = re.sub(r"[^\w-]+", "_", path.resolve().stem).strip("_-") or "recipe"
     for number in count(1):

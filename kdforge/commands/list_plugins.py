@@ -56,7 +56,14 @@ def details_of(entry: Entry) -> dict[str, Any]:
     if entry.kind == "loss":
         weight = traits_of(factory).default_weight({option["name"]: option.get("default") for option in options})
         options.insert(
-            0, {"name": "weight", "type": "number or ramp", "required": False, "default": weight, "description": ""}
+            0,
+            {
+                "name": "weight",
+                "type": 'number, "auto" or table',
+                "required": False,
+                "default": weight,
+                "description": "",
+            },
         )
     return {"description": inspect.getdoc(factory) or "", "options": options}
 

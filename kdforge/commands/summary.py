@@ -22,6 +22,8 @@ def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: 
 def show_result(job: Job, result: dict[str, Any], student: Path) -> None:
     columns = {"teacher": job.teacher.describe()} if job.teacher else {}
     show_metrics(job.console, columns | {"student": job.student.describe()}, result["metrics"])
+    if result["audition"].get("dropped"):
+        job.console.say(result["audition"]["finding"])
     saved, samples = result["saved"], result["samples"]["val"]
     job.console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
     which = f"the best by {saved['by']} on those samples, epoch" if saved["choice"] == "best" else "the last epoch,"

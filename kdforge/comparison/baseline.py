@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdforge.recipe.load import supervised_term
-from kdforge.recipe.schema import Stage, Table
+from kdforge.recipe.schema import Stage, Table, Term
 from kdforge.training.job import Job
 
 _MOST_RATES = 5
@@ -20,9 +20,19 @@ def baseline_tables(job: Job) -> list[Table]:
 
 
 def stage_alone(job: Job, stage: Stage, steps: int | None = None) -> Stage:
-    """Its epochs pass over the labelled samples only, so whatever counts epochs is scaled to fall on the same steps."""
-    alone = replace(stage, terms=[supervised_term(job.recipe, job.task.baseline_options())])
-    settings, own_steps, per_epoch = stage.train, job.length(stage)[1], job.order(alone).steps
+    alone = with_terms(job, stage, [labels_term(job)], steps)
+    select = stage.train.select and f"student.{job.task.score}"
+    return replace(alone, train=replace(alone.train, select=select, patience=None))
+
+
+def labels_term(job: Job) -> Term:
+    return supervised_term(job.recipe, job.task.baseline_options())
+
+
+def with_terms(job: Job, stage: Stage, terms: list[Term], steps: int | None = None) -> Stage:
+    """Its epochs may pass over the labelled samples only, so whatever counts them is scaled to the same steps."""
+    changed = replace(stage, terms=terms)
+    settings, own_steps, per_epoch = stage.train, job.length(stage)[1], job.order(changed).steps
     steps = min(steps or own_steps, own_steps)
     scale = job.order(stage).steps / per_epoch * steps / own_steps
     train = replace(
@@ -32,10 +42,9 @@ def stage_alone(job: Job, stage: Stage, steps: int | None = None) -> Stage:
         warmup_epochs=settings.warmup_epochs and settings.warmup_epochs * scale,
         milestones=tuple(milestone * scale for milestone in settings.milestones),
         eval_every=max(1, round(settings.eval_every * scale)),
-        select=settings.select and f"student.{job.task.score}",
-        patience=None,
+        patience=settings.patience and max(1, round(settings.patience * scale)),
     )
-    return replace(alone, train=train)
+    return replace(changed, train=train)
 
 
 def trains_of(tables: Table) -> list[Table]:

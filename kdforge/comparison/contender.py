@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kdforge.commands.run import start
+from kdforge.comparison.audition import optional_terms
 from kdforge.comparison.baseline import baseline_tables, best_factor, trains_of, with_rates
 from kdforge.comparison.outcome import Baseline, Entry, Trial
 from kdforge.errors import Diverged, UserError
@@ -96,8 +97,10 @@ class Contender:
         if teacher is not None and teacher.mean() <= alone:
             figures = f"{shown(job.task, teacher.mean())} against {shown(job.task, alone)}"
             job.console.warn(f"the teacher is no better than the student alone ({figures}): {advice}.")
-        if "teacher" in tables:  # the seeds share the store, and the baseline has done the audition's job
-            tables["teacher"] = ({"cache": True} if self.seeds > 1 else {}) | tables["teacher"] | {"audition": 0}
+        if "teacher" in tables:  # the seeds share the store
+            tables["teacher"] = ({"cache": True} if self.seeds > 1 else {}) | tables["teacher"]
+            if not optional_terms(job):  # an audition could only warn, and the baseline has done that
+                tables["teacher"]["audition"] = 0
         trials = [self._trial(tables, seed, folder / f"seed-{seed}", self.name) for seed in range(self.seeds)]
         seconds = self._teacher_seconds + sum(trial.record["timings"]["store"] for trial in trials)
         return Entry(self.name, trials, baseline, seconds, advice)

@@ -69,7 +69,7 @@ class Split(ABC):
         """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
 
     def unmixed(self) -> Split:
-        """The same views, without any that blend samples."""
+        """The same samples, with a view 0 that blends none of them."""
         return self
 
 

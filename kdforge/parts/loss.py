@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kdforge.parts.outputs import Outputs
 
 Options = Mapping[str, Any]
+type Weight = float | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,15 @@ class LossContext:
 
 @dataclass(frozen=True)
 class Traits:
-    weight: float | Callable[[Options], float] = 1.0
+    weight: Weight | Callable[[Options], Weight] = 1.0
     relational: bool | Callable[[Options], bool] = False
     needs_labels: bool = False
     order_matters: bool = False
     reads: Sequence[str] = ()
 
-    def default_weight(self, options: Options) -> float:
-        return float(self.weight(options) if callable(self.weight) else self.weight)
+    def default_weight(self, options: Options) -> Weight:
+        weight = self.weight(options) if callable(self.weight) else self.weight
+        return "auto" if weight == "auto" else float(weight)
 
     def is_relational(self, options: Options) -> bool:
         return self.relational(options) if callable(self.relational) else self.relational
@@ -39,7 +41,7 @@ class Traits:
 
 def declare[Declared](
     *,
-    weight: float | Callable[[Options], float] = 1.0,
+    weight: Weight | Callable[[Options], Weight] = 1.0,
     relational: bool | Callable[[Options], bool] = False,
     needs_labels: bool = False,
     order_matters: bool = False,
@@ -47,7 +49,7 @@ def declare[Declared](
 ) -> Callable[[Declared], Declared]:
     """Tell the core what it can't see by running a loss.
 
-    weight: the default weight, or a function from the options to it.
+    weight: the default weight, or a function from the options to it. "auto" has it measured as the student trains.
     relational: it compares samples with each other, so a small batch starves it. May be a function too.
     needs_labels: unlabelled samples give it nothing.
     order_matters: its value changes when the batch is reordered, as it does with random numbers drawn by row.

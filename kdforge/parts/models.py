@@ -1,17 +1,18 @@
 """What teachers and students give the core."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from kdforge.console import Console
 from kdforge.errors import UserError
-from kdforge.parts.data import Facts
+from kdforge.parts.data import Facts, Split
 from kdforge.parts.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ class ModelContext:
     saved: a saved student's folder. Build its structure only and download nothing; `Student.load` follows.
     student_form: for a teacher, the student's `input_form`, so that both can be shown the same thing.
     facts: the data set's.
+    train, device: the training samples, and where to run a model on them. A saved student gets no samples.
+    choose: `choose(name, decide)` gives the plain JSON values that `decide()` returns, and records them in the run.
+        A resumed run gets them back, or None if it began without this choice.
     """
 
     classes: list[str]
@@ -32,6 +36,9 @@ class ModelContext:
     saved: Path | None = None
     student_form: Any = None
     facts: Facts = field(default_factory=dict)
+    train: Split | None = None
+    device: torch.device = torch.device("cpu")
+    choose: Callable[[str, Callable[[], Any]], Any] = lambda name, decide: decide()
 
 
 class Model(nn.Module):
@@ -88,6 +95,12 @@ class Student(Model):
         """What is not backbone, for `train.backbone_lr` and `train.freeze`."""
         return []
 
+    def refit_head(self, split: Split, rows: np.ndarray) -> None:
+        """Fit the last layer to these labelled rows outright, where that is cheap.
+
+        The audition calls it after a short run, which leaves a head far less trained than the features under it.
+        """
+
     def module_at(self, path: str) -> nn.Module:
         """The module that a user means by `path`. Raises AttributeError if there is none."""
         return self.get_submodule(path)
@@ -107,6 +120,13 @@ class Teacher:
 
     def fit(self, adaptation: Adaptation) -> None:
         """Fit the teacher to the data. Called once, after the dry run and before the student trains."""
+
+    def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
+        """The fitted teacher as it would be without these training rows' labels, where that is cheap to find.
+
+        The audition scores it on them. It must have the same `models`.
+        """
+        return self
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         """One part of the teacher's outputs, from those of its models. Must have its final shape before `fit`."""

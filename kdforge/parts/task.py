@@ -88,7 +88,10 @@ class Task:
         raise NotImplementedError
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
-        """The recipe that `init` writes. `data_table` is the text that goes under `[data]`."""
+        """The recipe that `init` writes. `data_table` is the text that goes under `[data]`.
+
+        To take `--teacher` and `--student`, add keyword-only parameters of those names.
+        """
         raise UserError("this task has no template for `init`. Write its recipe by hand.")
 
     def from_arguments(self, arguments: Sequence[str]) -> Sequence[Any]:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import NonNegativeFloat
 
 from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
-from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, Views
+from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, UpTo, Views
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 
@@ -20,7 +20,7 @@ _TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator"
 _SAME_IN_EVERY_STAGE = ("precision", "workers")
 
 
-def _weighted(*, weight: NonNegativeFloat = 1.0) -> None:
+def _weighted(*, weight: NonNegativeFloat | Literal["auto"] | UpTo = 1.0) -> None:
     """The core's key in a loss's table."""
 
 
@@ -173,7 +173,10 @@ class Resolver:
     def _term(self, name: str, key: str, table: Table) -> Term | None:
         ramps = {}
         for option, value in list(table.items()):
-            if isinstance(value, dict) and (option == "weight" or value.keys() & {"start", "end"}):
+            if option == "weight" and isinstance(value, str) and value != "auto":
+                self.problems.add(dotted(key, option), f'should be a number, "auto" or a table, not "{value}".')
+                del table[option]
+            elif isinstance(value, dict) and (value.keys() & {"start", "end"} or _is_ramp_weight(option, value)):
                 del table[option]
                 if values := self._values(Ramp, dotted(key, option), value):
                     ramps[option] = Ramp(**values)
@@ -257,6 +260,10 @@ class Resolver:
             return table
         self.problems.add(dotted(parent, name), f"should be a table, written [{name}].")
         return {}
+
+
+def _is_ramp_weight(option: str, value: Table) -> bool:
+    return option == "weight" and "up_to" not in value
 
 
 def _bare(annotation: Any) -> Any:

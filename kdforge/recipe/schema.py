@@ -69,7 +69,7 @@ class Teaching:
 
     cache: Annotated[bool | None, "store the outputs; unset: only when `augment.views` is set"] = None
     cache_gb: Annotated[PositiveFloat, "most that one run stores; past it the teacher runs live"] = 20.0
-    audition: Annotated[NonNegativeInt, "first train the student alone for this many steps, to see who is ahead"] = 0
+    audition: Annotated[NonNegativeInt, "steps of the student alone, to find a teacher with no lead and act on it"] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +101,13 @@ class Ramp:
         return self.start if epoch <= first else self.start + (self.end - self.start) * (epoch - first) / (last - first)
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpTo:
+    """A weight that the audition may withdraw."""
+
+    up_to: NonNegativeFloat
+
+
 @dataclass(frozen=True)
 class Part:
     """A plugin's factory with its validated options. An option typed `list[Part]` holds parts of the same kind."""
@@ -130,8 +137,13 @@ class Term:
 
     name: str
     part: Part
-    weight: float | Ramp
+    weight: float | Ramp | UpTo | Literal["auto"]
     ramps: dict[str, Ramp] = field(default_factory=dict)
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the recipe leaves it to the audition to keep this term or not."""
+        return self.weight == "auto" or isinstance(self.weight, UpTo)
 
     def to_table(self) -> Table:
         return self.part.to_table() | plain({"weight": self.weight, **self.ramps})

@@ -19,15 +19,19 @@ class Evaluation:
     """The processes share the forward passes, and the first one's evaluators see each sample once."""
 
     def __init__(self, job: Job) -> None:
+        """A job that withholds training rows is evaluated on those, and never sees the validation set."""
         self._job = job
         settings = job.recipe.stages[-1].train if job.recipe.stages else Train(batch_size=32)
         self._batch_size = min(settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world)
-        self._feed = job.feed(job.data.val, job.evaluation_reads)
-        self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(job.data.val), "Teacher on the validation set")
+        self._split = split = job.split.unmixed() if len(job.withheld) else job.data.val
+        self._rows = job.withheld if len(job.withheld) else np.arange(len(split))
+        self._feed = job.feed(split, job.evaluation_reads)
+        if split is job.data.val:
+            self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(split), "Teacher on the validation set")
 
     def __call__(self, final: bool = False, observers: Sequence[Observer] = ()) -> dict[str, float]:
         """A `final` evaluation has every evaluator, and runs the student in float32, as it will run once saved."""
-        job, hardware, split = self._job, self._job.hardware, self._job.data.val
+        job, hardware, split = self._job, self._job.hardware, self._split
         evaluators = [part.build(job.evaluator_context()) for part in job.recipe.evaluators.values()]
         evaluators = [evaluator for evaluator in evaluators if final or not evaluator.final_only]
         if not (evaluators or observers):
@@ -35,9 +39,9 @@ class Evaluation:
         keys, loader = job.evaluation_reads.student, job.loader(split)
         student = Reading(job.student, keys).eval()
         forms = [job.student.input_form, *self._feed.begin(0, loader)]
-        batches = in_chunks(np.arange(len(split)), self._batch_size)
+        batches = in_chunks(self._rows, self._batch_size)
         requests = [Request(hardware.share_of(rows)[0], 0, forms) for rows in batches]
-        with torch.no_grad(), job.console.progress("Evaluating", len(split)) as meter:
+        with torch.no_grad(), job.console.progress("Evaluating", len(self._rows)) as meter:
             for rows, (inputs, *live) in zip(batches, loader.load(requests), strict=True):
                 counts = hardware.share_of(rows)[1]
                 with hardware.autocast(not final):

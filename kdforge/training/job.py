@@ -28,6 +28,7 @@ from kdforge.report.geometry import Geometry
 from kdforge.run_folder.trackers import check_trackers
 from kdforge.teacher.feed import Feed, Stored, present, why_not_stored
 from kdforge.teacher.frozen import Frozen
+from kdforge.training.choices import Choices
 from kdforge.training.hardware import Hardware
 from kdforge.training.objective import Objective, call, instantiate
 from kdforge.training.optimizer import frozen_modules
@@ -43,7 +44,7 @@ _LEAST_RELATIONAL_BATCH = 32
 
 @dataclass
 class Job:
-    """The parts of a run, and what the dry run found out about them."""
+    """The parts of a run, and what the dry run found out about them. No batch has the rows that are `withheld`."""
 
     recipe: Recipe
     hardware: Hardware
@@ -58,6 +59,8 @@ class Job:
     evaluation_reads: Reads = field(default_factory=Reads)
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     teacher_cost: dict[str, float] = field(default_factory=dict)
+    withheld: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    choices: Choices = field(default_factory=Choices)
     _loaders: dict[int, Loader] = field(default_factory=dict)
 
     @cached_property
@@ -77,6 +80,7 @@ class Job:
         """A stage whose every loss needs labels gets full batches of labelled rows."""
         labelled_only = all(traits_of(term.part.factory).needs_labels for term in stage.terms)
         rows = np.flatnonzero(self.split.labelled) if labelled_only else np.arange(len(self.split))
+        rows = np.setdiff1d(rows, self.withheld, assume_unique=True)
         return Order(rows, stage.train.batch_size, self.recipe.seed, self.split.sampling_weights)
 
     def length(self, stage: Stage) -> tuple[int, int]:
@@ -93,7 +97,7 @@ class Job:
         return cost_of(model, self.sample(model, self.hardware.device), self.task.predicts_from)
 
     def model_context(self) -> ModelContext:
-        return ModelContext(self.data.classes, self.console, facts=self.data.facts)
+        return _model_context(self.data, self.console, self.hardware, self.choices)
 
     def evaluator_context(self) -> EvaluatorContext:
         return EvaluatorContext(self.costs, self.data.facts)
@@ -217,20 +221,34 @@ class Job:
                 f"{_LEAST_RELATIONAL_BATCH} or more. Raise train.batch_size; train.micro_batch keeps the memory small."
             )
 
-    def supervising(self, model: Student, split: Split, recipe: Recipe) -> Job:
-        """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
-        recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=(), calibrate=False)
-        job = Job(recipe, self.hardware, self.console, self.store_root, self.data, split, model, _loaders=self._loaders)
+    def following(self, recipe: Recipe, **changes: Any) -> Job:
+        """The same parts, but for `changes`, under another recipe."""
+        job = replace(self, recipe=recipe, stage_reads=[], higher_is_better={}, **changes)
         job.dry_run()
         return job
 
+    def supervising(self, model: Student, split: Split, recipe: Recipe) -> Job:
+        """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
+        recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=(), calibrate=False)
+        return self.following(recipe, split=split, student=model, teacher=None, frozen=[], teacher_cost={})
 
-def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: Path) -> Job:
+
+def _model_context(data: Dataset, console: Console, hardware: Hardware, choices: Choices) -> ModelContext:
+    return ModelContext(
+        data.classes, console, facts=data.facts, train=data.train, device=hardware.device, choose=choices.choose
+    )
+
+
+def assemble(
+    recipe: Recipe, hardware: Hardware, console: Console, store_root: Path, recorded: dict[str, Any] | None = None
+) -> Job:
+    """`recorded` is what the models chose when the run began, if it has begun."""
+    choices = Choices(dict(recorded or {}), is_final=recorded is not None)
     check_trackers(recipe.trackers)
     # The first process goes first: it downloads and scans, and the others find that done.
     with hardware.accelerator.main_process_first():
         data: Dataset = recipe.data.build(DataContext(console))
-        problems, context = Problems(), ModelContext(data.classes, console, facts=data.facts)
+        problems, context = Problems(), _model_context(data, console, hardware, choices)
         student: Any = None
         teacher: Any = None
         with problems.under():
@@ -251,6 +269,7 @@ def assemble(recipe: Recipe, hardware: Hardware, console: Console, store_root: P
     for model in frozen:
         model.most_at_once = min([model.block, *(stage.train.micro_batch or model.block for stage in recipe.stages)])
     job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)
+    job.choices = choices
     job.dry_run()
     if recipe.export:
         with under("export"):

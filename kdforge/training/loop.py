@@ -16,6 +16,7 @@ from kdforge.errors import Diverged
 from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
+from kdforge.training import balance
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.job import Job
 from kdforge.training.optimizer import frozen_modules, rate_factor
@@ -42,6 +43,7 @@ class Position:
     unlogged: list[list[float]] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
     log_bytes: int = 0
+    weights: dict[str, float] = field(default_factory=dict)
     choices: list[Any] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"steps": 0.0, "store": 0.0})
 
@@ -110,6 +112,7 @@ class StageRun:
         self.settings, self.order, self.hardware = replace(stage.train, epochs=epochs), job.order(stage), job.hardware
         objective, _ = job.objective(stage, job.examples(job.split)[0])
         objective.inherit(learned)
+        objective.measured = position.weights
         self.step = Step(job.student, reads.student, objective, stage.train, job.hardware, job.recipe.seed)
         self.feed, self.loader = job.feed(job.split, reads), job.loader(job.split)
         self.tally = Tally([term.name for term in stage.terms], position.unlogged)
@@ -157,12 +160,16 @@ class StageRun:
             batch = Batch(inputs, counts, self.feed.outputs(rows, live, counts), targets)
             stage_step = at.stage_epoch * self.order.steps + at.batch
             rate = rate_factor(self.settings, stage_step, self.order.steps, self.steps)
-            self.tally.add(at.step + 1, self.step(batch, at.step, stage_step / self.order.steps, rate))
+            epoch = stage_step / self.order.steps
+            if balance.is_due(stage_step):
+                balance.balance(self.step, batch, at.step, epoch)
+            self.tally.add(at.step + 1, self.step(batch, at.step, epoch, rate))
             self._update_average(stage_step)
             at.step, at.batch = at.step + 1, at.batch + 1
             if at.step % self.settings.log_every == 0 or at.batch == length:
                 losses = self.tally.means()
-                self._log(at.epoch + 1, {"lr": rate * self.settings.lr, **losses})
+                weights = {f"weight.{name}": weight for name, weight in at.weights.items()}
+                self._log(at.epoch + 1, {"lr": rate * self.settings.lr, **losses, **weights})
                 meter.detail = f"loss {losses['loss']:.3f}"
             meter.advance(len(rows))
             before, clock = clock, time.monotonic()

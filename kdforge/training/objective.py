@@ -1,6 +1,7 @@
 """The weighted losses of a stage."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from kdforge.errors import UserError, dotted, under
 from kdforge.parts.loss import LossContext
 from kdforge.parts.outputs import Outputs, Targets
 from kdforge.recipe.options import validate
-from kdforge.recipe.schema import Part, Ramp, Term
+from kdforge.recipe.schema import Part, Ramp, Term, UpTo
 from kdforge.registry.registry import Registry
 
 Loss = Callable[[Outputs, Outputs, Targets], Tensor]
@@ -40,6 +41,7 @@ class Objective(nn.Module):
     def __init__(self, terms: Sequence[Term], losses: Sequence[Any], epochs: int) -> None:
         super().__init__()
         self.terms, self._losses, self._epochs = terms, losses, epochs
+        self.measured: dict[str, float] = {}  # the "auto" weights, by their terms' names
         # Keyed by what the term is, so that a later stage with the same term finds its parameters.
         modules = {f"{t.name}:{t.part.use}".replace(".", "_"): loss for t, loss in zip(terms, losses, strict=True)}
         self.learned = nn.ModuleDict({name: loss for name, loss in modules.items() if isinstance(loss, nn.Module)})
@@ -52,7 +54,19 @@ class Objective(nn.Module):
 
     def weights(self, epoch: float) -> list[float]:
         """Each term's weight, `epoch` epochs into the stage."""
-        return [t.weight.at(epoch, self._epochs) if isinstance(t.weight, Ramp) else t.weight for t in self.terms]
+        return [self._weight(term, epoch) for term in self.terms]
+
+    def peak_weights(self) -> list[float]:
+        """With ramps at their largest."""
+        return [max(self._weight(term, end) for end in (-1, math.inf)) for term in self.terms]
+
+    def _weight(self, term: Term, epoch: float) -> float:
+        match term.weight:
+            case Ramp() as ramp:
+                return ramp.at(epoch, self._epochs)
+            case UpTo(up_to=weight) | float(weight):
+                return weight
+        return self.measured.get(term.name, 0.0)
 
     def unweighted(self, student: Outputs, teacher: Outputs, targets: Targets, epoch: float) -> Iterator[Tensor]:
         """Each term's value, one at a time, so that only one term's graph is alive."""

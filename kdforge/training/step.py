@@ -59,6 +59,7 @@ class Step:
         )
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.optimizer = Optimizer(student, objective, settings, self.scaler.is_enabled())
+        self._measuring = False
         self._plain = Reading(student, keys)
         if settings.compile:
             self._plain.compile(dynamic=False)
@@ -66,6 +67,26 @@ class Step:
 
     def __call__(self, batch: Batch, step: int, epoch: float, rate: float) -> Tensor:
         """Returns (terms, 3): each term's value, its weighted value, and a number that is finite if its gradient is."""
+        report = self._backward(batch, step, epoch, self.objective.weights(epoch))
+        # Every process has the whole gradient of the losses' own parameters; a copy keeps rounding from parting them.
+        self._hardware.copy_from_main([p.grad for p in self.objective.parameters() if p.grad is not None])
+        self._update(rate)
+        return report
+
+    def gradient_norms(self, batch: Batch, step: int, epoch: float, weights: Sequence[float]) -> tuple[Tensor, Tensor]:
+        """What a step with these weights reports, and its gradient's norm on each of the student's parameters.
+
+        Nothing learns from it.
+        """
+        self._measuring = True
+        with _buffers_restored(self._plain), _buffers_restored(self.objective):
+            report = self._backward(batch, step, epoch, weights)
+        self._measuring = False
+        norms = [p.new_zeros(()) if p.grad is None else p.grad.norm() for p in self._plain.parameters()]
+        self.optimizer.inner.zero_grad()
+        return report, torch.stack(norms)
+
+    def _backward(self, batch: Batch, step: int, epoch: float, weights: Sequence[float]) -> Tensor:
         hardware, counts = self._hardware, batch.counts
         parts = self._parts(counts)
         if len(parts) == 1:
@@ -80,7 +101,7 @@ class Step:
         whole = {
             key: hardware.gather(part, counts).requires_grad_(part.is_floating_point()) for key, part in local.items()
         }
-        report = self._losses_backward(whole, batch, step, epoch)
+        report = self._losses_backward(whole, batch, step, epoch, weights)
 
         # DDP averages over the processes, but their rows' gradients should add up.
         mine = slice(sum(counts[: hardware.rank]), sum(counts[: hardware.rank + 1]))
@@ -96,10 +117,6 @@ class Step:
                     local = self._forward(self._shared, rows_of(batch.inputs, part), step, number)
                 keys = [key for key in gradients if local[key].requires_grad]
                 torch.autograd.backward([local[key] for key in keys], [gradients[key][part] for key in keys])
-
-        # Every process has the whole gradient of the losses' own parameters; a copy keeps rounding from parting them.
-        hardware.copy_from_main([p.grad for p in self.objective.parameters() if p.grad is not None])
-        self._update(rate)
         return report
 
     def _parts(self, counts: Sequence[int]) -> list[slice]:
@@ -110,17 +127,20 @@ class Step:
 
     def _forward(self, model: nn.Module, inputs: Any, step: int, part: int) -> dict[str, Tensor]:
         self._hardware.seed(self._seed, step, self._hardware.rank, part)
-        with self._hardware.autocast():
+        # Unscaled gradients underflow in fp16, and scaled ones may overflow.
+        with self._hardware.autocast(not (self._measuring and self.scaler.is_enabled())):
             return model(inputs)
 
-    def _losses_backward(self, whole: dict[str, Tensor], batch: Batch, step: int, epoch: float) -> Tensor:
+    def _losses_backward(
+        self, whole: dict[str, Tensor], batch: Batch, step: int, epoch: float, weights: Sequence[float]
+    ) -> Tensor:
         self._hardware.seed(self._seed, step, "losses")
         student = only(dict.fromkeys(self._keys) | whole, "student")
         rows = []
         values = self.objective.unweighted(student, batch.teacher, batch.targets, epoch)
-        for weight, value in zip(self.objective.weights(epoch), values, strict=True):
+        for weight, value in zip(weights, values, strict=True):
             if weight and value.requires_grad:
-                self.scaler.scale(weight * value).backward()
+                (weight * value if self._measuring else self.scaler.scale(weight * value)).backward()
             value = value.detach().float()
             gradient = sum(
                 (part.grad.sum() for part in whole.values() if part.grad is not None), torch.zeros_like(value)
@@ -143,8 +163,9 @@ class Step:
 
 @contextmanager
 def _buffers_restored(model: nn.Module) -> Iterator[None]:
-    """Undo a pass's updates to batch-norm statistics, which the second pass makes again."""
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    """Undo a pass's updates to batch-norm statistics and the like."""
+    buffers = ((module, *named) for module in model.modules() for named in module.named_buffers(recurse=False))
+    saved = [(module, name, buffer, buffer.clone()) for module, name, buffer in buffers]
     yield
-    for buffer, before in saved:
-        buffer.copy_(before)
+    for module, name, buffer, before in saved:
+        setattr(module, name, buffer.copy_(before))  # it may have been changed in place, or replaced

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 from PIL import Image
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torchvision.transforms import v2
 
 from kdforge_plugins.images.form import ImageForm
@@ -50,6 +50,7 @@ class Augment:
     erase: Annotated[Probability, "chance of blanking a rectangle"] = 0.0
     mixup: Annotated[NonNegativeFloat, "alpha of mixup; 0 is off"] = 0.0
     cutmix: Annotated[NonNegativeFloat, "alpha of CutMix; 0 is off. With both, each takes half of the views"] = 0.0
+    mix_every: Annotated[PositiveInt, "mix only the last of each this many views"] = 1
 
     @property
     def mixes(self) -> bool:

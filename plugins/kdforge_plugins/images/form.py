@@ -1,7 +1,7 @@
 """How one model takes its images."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
@@ -21,6 +21,7 @@ class ImageForm:
     """`size` is (height, width). The frame is the part of an image, padded if need be, that fills the input.
 
     `frame_aspect` is the frame's width over its height. A teacher takes its student's, so both see the same thing.
+    `view_size` stands in for `size` on training views, and is no part of a saved model.
     """
 
     size: tuple[int, int]
@@ -30,6 +31,11 @@ class ImageForm:
     crop_pct: float = 1.0
     fit: Fit = "crop"
     frame_aspect: float = 1.0
+    view_size: tuple[int, int] | None = None
+
+    @property
+    def for_views(self) -> ImageForm:
+        return replace(self, size=self.view_size, view_size=None) if self.view_size else self
 
     @property
     def channels(self) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from torch import Tensor
@@ -21,7 +22,7 @@ from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import Source
 
 _SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
-_KEPT_BYTES = 1_000_000_000
+_KEPT_BYTES = min(4_000_000_000, psutil.virtual_memory().total // 6)
 
 
 @dataclass(eq=False)
@@ -53,23 +54,30 @@ class ImageSplit(Split):
         return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
 
     def unmixed(self) -> ImageSplit:
-        return replace(self, augment=replace(self._mixing, mixup=0.0, cutmix=0.0)) if self._mixing else self
+        mixing = self._mixing_in(0)
+        return replace(self, augment=replace(mixing, mixup=0.0, cutmix=0.0)) if mixing else self
+
+    def _mixing_in(self, view: int) -> Augment | None:
+        return self._mixing if self._mixing and (view + 1) % self._mixing.mix_every == 0 else None
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
         labels = self.labels[rows]
         parts = {"labels": labels, "indices": rows}
         if self.class_weights is not None:
             parts["weights"] = self.class_weights[labels]
-        if self._mixing:
-            mixes, partners = self._mixes(self._mixing, rows, view)
+        if mixing := self._mixing_in(view):
+            mixes, partners = self._mixes(mixing, rows, view)
             own = np.array([mix.own for mix in mixes], np.float32)
             parts |= {"mixed_labels": self.labels[partners], "mix": own}
             if self.class_weights is not None:
                 parts["weights"] = own * parts["weights"] + (1 - own) * self.class_weights[parts["mixed_labels"]]
+        elif self._mixing:  # so that a loss which takes no mixed labels says so on view 0
+            parts |= {"mixed_labels": labels, "mix": np.ones(len(rows), np.float32)}
         return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
 
     def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Any]:
         """(B, H, W, channels) bytes for each form, or what `on_device` makes those from."""
+        forms = [form.for_views if self.augment else form for form in forms]
         if self.for_device and (left_to_device := self._for_device(rows, view, forms)):
             return left_to_device
         if len(forms) == 1 and (kept := self._kept.get((forms[0], view))):
@@ -80,6 +88,7 @@ class ImageSplit(Split):
         return [torch.from_numpy(batch) for batch in self._made(rows, view, forms)]
 
     def expect_again(self, form: ImageForm, views: Sequence[int]) -> None:
+        form = form.for_views if self.augment else form
         shape = (len(self), *self._sample_shape(form))
         for view in views:
             room = _KEPT_BYTES - sum(pixels.nbytes for pixels, _ in self._kept.values())
@@ -91,8 +100,8 @@ class ImageSplit(Split):
 
     def _made(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
         batches = self._unmixed_inputs(rows, view, forms)
-        if self._mixing:
-            mixes, partners = self._mixes(self._mixing, rows, view)
+        if mixing := self._mixing_in(view):
+            mixes, partners = self._mixes(mixing, rows, view)
             for batch, others in zip(batches, self._unmixed_inputs(partners, view, forms), strict=True):
                 for pixels, other, mix in zip(batch, others, mixes, strict=True):
                     _blend(pixels, other, mix)

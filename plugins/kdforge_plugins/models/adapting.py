@@ -1,7 +1,9 @@
 """The teacher's role: getting logits for the data's classes out of a model that may know other ones."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,7 +15,8 @@ from torch import Tensor
 
 from kdforge import Adaptation, ModelContext, Outputs, Split, Teacher, UserError
 from kdforge_plugins.datasets.rows import some
-from kdforge_plugins.models.classifier import Classifier, rows_by_name
+from kdforge_plugins.models.classifier import NEW, Classifier
+from kdforge_plugins.models.known_rows import known_rows, rows_by_name
 from kdforge_plugins.models.probe import PENALTIES, fit_probe
 
 _TRIAL_ROWS = 256
@@ -37,7 +40,7 @@ class Adapting(Teacher):
     _: KW_ONLY
     adapt: Annotated[
         Literal["probe", "finetune", "none"] | None,
-        "fit a classifier, train the whole model, or keep its classifier; unset: keep one known to match, else probe",
+        "fit a classifier, train the whole model, or keep its classifier; unset: keep what it knows, probe the rest",
     ] = None
     classes: Annotated[tuple[str, ...], "the names of its classifier's outputs, in order"] = ()
     finetune: Finetune = Finetune()
@@ -65,16 +68,25 @@ class Adapting(Teacher):
         if not context.classes and self.adapt in (None, "none"):
             self._teach_own_classes(namings)
             return
-        rows = rows_by_name(context.classes, namings)
-        self._mode = self.adapt or ("none" if rows or self.classes else "probe")
+        rows = self._known_rows(context, namings)
+        is_whole = bool(rows and NEW not in rows)
+        self._mode = self.adapt or ("none" if is_whole or (self.classes and not rows) else "probe")
         if self._mode == "finetune":
             model.set_classes(context.classes, rows)
-        elif self._mode == "none" and rows:
+        elif rows:
             self._columns = torch.tensor(rows)
         elif self._mode == "none":
             self._why_no_logits = self._mismatch(namings, outputs)
         if not model.trained and self._mode != "finetune":
             context.console.warn(f"the teacher {model.name} has random weights, so it has nothing to teach.")
+
+    def _known_rows(self, context: ModelContext, namings: list[list[str]]) -> list[int] | None:
+        if self.adapt == "probe":
+            return None
+        if self.adapt == "none":  # the user has said that it knows the classes, so only names can reorder them
+            by_name = (rows_by_name(context.classes, naming) for naming in namings)
+            return next((rows for rows in by_name if NEW not in rows), None)
+        return known_rows(self._model, context, namings)
 
     def _teach_own_classes(self, namings: list[list[str]]) -> None:
         """With no labels in the data, the student learns the teacher's classes."""
@@ -103,22 +115,24 @@ class Adapting(Teacher):
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         if key != "logits":
             return sources[0].get(key)
-        return None if self._why_no_logits else self._logits(sources[0].get(self._source_key))
+        return None if self._why_no_logits else self._logits(sources[0].get)
 
-    @property
-    def _source_key(self) -> str:
-        return self.probed_output() if self._mode == "probe" else "logits"
-
-    def _logits(self, source: Any) -> Tensor:
-        if self._probe:
-            self._probe = {name: part.to(source.device) for name, part in self._probe.items()}
-            return F.linear(source, self._probe["weight"], self._probe["bias"])
-        if self._mode == "probe":  # a dry run, before `fit`
+    def _logits(self, read: Callable[[str], Any]) -> Tensor:
+        if self._mode != "probe":
+            return self._own_logits(read)
+        source, own = read(self.probed_output()), 0 if self._columns is None else self._own_logits(read)
+        if not self._probe:  # a dry run, before `fit`
             return source.new_zeros(len(source), len(self._data_classes))
+        self._probe = {name: part.to(source.device) for name, part in self._probe.items()}
+        return F.linear(source, self._probe["weight"], self._probe["bias"]) + own
+
+    def _own_logits(self, read: Callable[[str], Any]) -> Tensor:
+        """From its own classifier, in the data's order, with 0 for a class that is new to it."""
+        logits = read("logits")
         if self._columns is None:
-            return source
-        self._columns = self._columns.to(source.device)
-        return source[:, self._columns]
+            return logits
+        self._columns = self._columns.to(logits.device)
+        return logits[:, self._columns].masked_fill(self._columns == NEW, 0)
 
     def why_missing(self, key: str) -> str:
         return self._why_no_logits if key == "logits" else self._model.why_missing(key)
@@ -138,24 +152,33 @@ class Adapting(Teacher):
         if trained and not (adaptation.trial or self.allow_chance or self._why_no_logits):
             self._refuse_chance(adaptation)
 
-    def _fit_probe(self, adaptation: Adaptation) -> None:
-        split, classes = adaptation.data.train.unmixed(), len(self._data_classes)
-        rows = np.flatnonzero(split.labelled)[: _TRIAL_ROWS if adaptation.trial else None]
-        embeddings = adaptation.outputs(self._model, split, rows, self.probed_output())
-        labels = split.targets(rows, 0).labels
+    def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
+        unaware = copy.copy(self)
+        if self._mode == "probe":
+            unaware._fit_probe(adaptation, without=rows)
+        return unaware
+
+    def _fit_probe(self, adaptation: Adaptation, without: Any = ()) -> None:
+        """Where the classifier knows some of the classes, the probe adds only the others."""
+        split, classes, device = adaptation.data.train.unmixed(), len(self._data_classes), adaptation.device
+        rows = np.setdiff1d(np.flatnonzero(split.labelled), without)[: _TRIAL_ROWS if adaptation.trial else None]
+        read, labels = partial(adaptation.outputs, self._model, split, rows), split.targets(rows, 0).labels
+        embeddings = read(self.probed_output())
+        given = () if self._columns is None else (self._own_logits(read), self._columns == NEW)
 
         def compute() -> dict[str, Tensor]:
             with adaptation.console.progress("Fitting the probe", len(PENALTIES) + 1, "fits") as meter:
-                return fit_probe(embeddings.to(adaptation.device), labels.to(adaptation.device), classes, meter.advance)
+                known: Any = tuple(part.to(device) for part in given) or None
+                return fit_probe(embeddings.to(device), labels.to(device), classes, meter.advance, known)
 
-        self._probe = adaptation.remembered(compute, embeddings, labels, classes, fit_probe)
+        self._probe = adaptation.remembered(compute, embeddings, labels, classes, fit_probe, *given)
 
     def _refuse_chance(self, adaptation: Adaptation) -> None:
         val = adaptation.data.val
         rows = np.flatnonzero(val.labelled)[:_SCORED_ROWS]
         if len(rows) < _LEAST_SCORED_ROWS:
             return
-        logits = self._logits(adaptation.outputs(self._model, val, rows, self._source_key))
+        logits = self._logits(partial(adaptation.outputs, self._model, val, rows))
         labels = val.targets(rows, 0).labels
         counts, hits = labels.bincount(), labels.bincount((logits.argmax(1) == labels).float())
         score, chance = float((hits / counts)[counts > 0].mean()), 1 / len(self._data_classes)

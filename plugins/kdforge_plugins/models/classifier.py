@@ -6,6 +6,9 @@ import torch
 
 from kdforge import Student
 
+NEW = -1
+"""Among a classifier's rows for some classes, stands for a class that it has none for."""
+
 
 class Classifier(Student):
     """`namings` are the known names of its outputs. `trained` and `has_head` tell of the weights that it began with."""
@@ -25,21 +28,15 @@ class Classifier(Student):
 
     @torch.no_grad()
     def take_rows(self, old: Any, rows: list[int]) -> None:
+        """A `NEW` row starts as the mean of the others, which outbids none of their answers."""
+        is_new = torch.tensor(rows) == NEW
         for name, parameter in self.classifier.named_parameters():
             kept = getattr(old, name)
             parameter.zero_() if kept is None else parameter.copy_(kept[rows])
+            parameter[is_new] = parameter[~is_new].mean(0)
 
     def scale_logits(self, factor: float) -> None:
         """In the classifier's own weights, so that it holds wherever they go."""
         with torch.no_grad():
             for parameter in self.classifier.parameters():
                 parameter *= factor
-
-
-def rows_by_name(classes: list[str], namings: list[list[str]]) -> list[int] | None:
-    """Where each class is among a classifier's outputs, if one of its namings has them all, once each."""
-    for naming in namings:
-        rows = {name: row for row, name in enumerate(naming)}
-        if classes and all(name in rows and naming.index(name) == rows[name] for name in classes):
-            return [rows[name] for name in classes]
-    return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 Pair = tuple[int, int]
 _TILE = 3
@@ -43,13 +44,13 @@ def _weight_gradient(maps: Tensor, weight: Tensor, upstream: Tensor, stride: Pai
     """Put together from 3x3 tiles, each of which is a small kernel's gradient on shifted maps."""
     channels, _, height, width = weight.shape
     if max(height, width) <= _TILE:
-        return torch.nn.grad.conv2d_weight(maps, weight.shape, upstream, stride, padding, groups=channels)
+        return conv2d_weight(maps, weight.shape, upstream, stride, padding, groups=channels)
     padded = F.pad(maps, (padding[1], padding[1] + -width % _TILE, padding[0], padding[0] + -height % _TILE))
     down, across = ((side - 1) * step + _TILE for side, step in zip(upstream.shape[2:], stride, strict=True))
 
     def tile(top: int, left: int) -> Tensor:
         shifted = padded[..., top : top + down, left : left + across].contiguous(memory_format=torch.channels_last)
-        return torch.nn.grad.conv2d_weight(shifted, (channels, 1, _TILE, _TILE), upstream, stride, groups=channels)
+        return conv2d_weight(shifted, (channels, 1, _TILE, _TILE), upstream, stride, groups=channels)
 
     rows = [torch.cat([tile(top, left) for left in range(0, width, _TILE)], 3) for top in range(0, height, _TILE)]
     return torch.cat(rows, 2)[..., :height, :width]
@@ -65,6 +66,6 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        given = *context.saved_tensors, upstream.contiguous(memory_format=torch.channels_last), *context.geometry
+        given: Any = *context.saved_tensors, upstream.contiguous(memory_format=torch.channels_last), *context.geometry
         needs = context.needs_input_grad
         return _input_gradient(*given) if needs[0] else None, _weight_gradient(*given) if needs[1] else None, None, None

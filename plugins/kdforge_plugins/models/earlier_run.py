@@ -6,8 +6,8 @@ from typing import Annotated
 
 from kdforge import ModelContext, UserError, load
 from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.models.classifier import rows_by_name
 from kdforge_plugins.models.image_model import ImageModel
+from kdforge_plugins.models.known_rows import known_rows
 from kdforge_plugins.models.teacher import ImageAdapting
 
 RunPath = Annotated[Path, "the run's folder"]
@@ -38,7 +38,7 @@ class RunTeacher(ImageAdapting):
 
 
 def run_student(context: ModelContext, *, path: RunPath) -> ImageModel:
-    """The student of an earlier run, with a new classifier if the classes are new."""
+    """The student of an earlier run, with new rows in its classifier for the classes that are new."""
     model = _student_at(path)
-    model.set_classes(context.classes, rows_by_name(context.classes, model.namings))
+    model.set_classes(context.classes, known_rows(model, context, model.namings))
     return model

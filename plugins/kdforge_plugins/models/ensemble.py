@@ -1,7 +1,9 @@
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,6 +31,11 @@ class Ensemble(Teacher):
         for number, member in enumerate(self._members):
             with under(f"members.{number}"):
                 member.fit(adaptation)
+
+    def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
+        unaware = copy.copy(self)
+        unaware._members = [member.unaware_of(rows, adaptation) for member in self._members]
+        return unaware
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         if key not in ("logits", "embedding"):

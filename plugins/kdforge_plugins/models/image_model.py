@@ -9,19 +9,22 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_model, save_model
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
-from kdforge import Outputs, UserError, suggest
+from kdforge import Outputs, Split, UserError, suggest
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.models import anatomy, folding
 from kdforge_plugins.models.classifier import Classifier
 from kdforge_plugins.models.convolutions import faster_convolutions
 from kdforge_plugins.models.network import Network, read_config
+from kdforge_plugins.models.probe import fit_probe
+from kdforge_plugins.models.sampling import outputs_on
 
 _FEATURES, _MEANS = "features.", "stage_means"
 
@@ -87,12 +90,15 @@ class ImageModel(Classifier):
         self.classes = classes
         self.lay_out()
 
-    def add_embedding_head(self, width: int) -> None:
+    def add_embedding_head(self, width: int, keeps_answers: bool = False) -> None:
+        """With `keeps_answers`, the head starts by passing on the classifier's logits, as far as its width allows."""
         if not self._ends_in_classifier:
             raise UserError(f"{self.name} doesn't end in a single linear classifier, so it takes no head.", "embedding")
         classes, pooled = self.classifier.weight.shape[:2]
         self.classifier.requires_grad_(False)
         self.head = nn.Sequential(nn.Linear(pooled, width), nn.Linear(width, classes))
+        if keeps_answers:
+            _factorise(self.net.get_submodule(self.classifier_path), *self.head)
 
     @cached_property
     def stage_paths(self) -> dict[str, str]:
@@ -102,7 +108,8 @@ class ImageModel(Classifier):
 
     def forward(self, inputs: Tensor | dict[str, Tensor], wanted: Collection[str] = ()) -> Outputs:
         """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from. Clips have time after B."""
-        image = on_device.resampled(inputs, self.input_form, self._fill) if isinstance(inputs, dict) else inputs
+        form = self.input_form.for_views
+        image = on_device.resampled(inputs, form, self._fill) if isinstance(inputs, dict) else inputs
         return self.from_pixels(torch.addcmul(self._shift, image, self._scale).movedim(-1, -3), wanted)
 
     def from_pixels(self, pixels: Tensor, wanted: Collection[str]) -> Outputs:
@@ -183,6 +190,13 @@ class ImageModel(Classifier):
         """What is learned outside the network: an embedding head, and what transforms add."""
         return {name: module for name, module in self.named_children() if module is not self.net}
 
+    def refit_head(self, split: Split, rows: np.ndarray) -> None:
+        head, device = self.classifier, self._scale.device
+        if self._ends_in_classifier and head.bias is not None:
+            (embeddings,) = outputs_on(self, split, rows, ["embedding"], device)
+            probe = fit_probe(embeddings.to(device), split.targets(rows, 0).labels.to(device), len(head.weight))
+            head.load_state_dict({"weight": probe["weight"].view_as(head.weight), "bias": probe["bias"]})
+
     def scale_logits(self, factor: float) -> None:
         if not self._ends_in_classifier:
             raise UserError(f"{self.name} doesn't end in a single linear classifier, so its logits can't be scaled.")
@@ -206,7 +220,8 @@ class ImageModel(Classifier):
             self._fold_head()
         config = self.network.write(folder, self.classes or [])
         self.lay_out()
-        config |= {"classes": self.classes, "preprocessing": asdict(self.input_form)}
+        preprocessing = {key: value for key, value in asdict(self.input_form).items() if key != "view_size"}
+        config |= {"classes": self.classes, "preprocessing": preprocessing}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     @torch.no_grad()
@@ -224,6 +239,16 @@ class ImageModel(Classifier):
         device = self._scale.device
         self.set_form(TypeAdapter(ImageForm).validate_python(read_config(folder)["preprocessing"]))
         self.to(device)
+
+
+@torch.no_grad()
+def _factorise(classifier: Any, embed: Any, classify: Any) -> None:
+    """Make two linear layers compute what one does, or the nearest thing to it if they are too narrow."""
+    left, sizes, right = torch.linalg.svd(classifier.weight.flatten(1), full_matrices=False)
+    rank = min(len(sizes), len(embed.weight))
+    embed.weight[:rank], embed.bias[:rank] = right[:rank], 0
+    classify.weight.zero_()[:, :rank] = (left * sizes)[:, :rank]
+    classify.bias.copy_(0 if classifier.bias is None else classifier.bias)
 
 
 def _over_time(each: Outputs, frames: int) -> Outputs:

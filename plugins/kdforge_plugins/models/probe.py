@@ -14,12 +14,22 @@ _MOST_STEPS = 100
 _CHUNK_NUMBERS = 2**22
 
 
-def fit_probe(embeddings: Tensor, labels: Tensor, classes: int, advance: Callable[[int], None]) -> dict[str, Tensor]:
-    """`weight` and `bias` for raw embeddings (N, D). `advance` is called len(PENALTIES) + 1 times in all."""
+def fit_probe(
+    embeddings: Tensor,
+    labels: Tensor,
+    classes: int,
+    advance: Callable[[int], None] = lambda count: None,
+    given: tuple[Tensor, Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """`weight` and `bias` for raw embeddings (N, D). `advance` is called len(PENALTIES) + 1 times in all.
+
+    `given` holds logits (N, classes) that the probe's are added to, and which classes it may add to; the others'
+    rows stay zero.
+    """
     mean, spread = embeddings.mean(0), embeddings.std(0, correction=0)
     spread = spread.clamp(min=1e-3 * float(spread.mean()) or 1.0)  # a nearly dead feature must not be blown up
     points = (embeddings - mean).div_(spread)
-    problem = _Problem(points, labels, classes)
+    problem = _Problem(points, labels, classes, given)
 
     fold_of = _stratified_folds(labels)
     folds = range(min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // len(labels))))
@@ -42,6 +52,15 @@ def fit_probe(embeddings: Tensor, labels: Tensor, classes: int, advance: Callabl
     return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(best_penalty)}
 
 
+def held_out_hits(embeddings: Tensor, labels: Tensor, classes: int, folds: int = 2) -> Tensor:
+    """For each sample, 1 if a probe fitted on the other folds gets it right. Needs two samples."""
+    fold_of, hits = labels.argsort(stable=True).argsort() % folds, torch.zeros(len(labels))
+    for held in (fold_of == fold for fold in fold_of.unique()):
+        probe = fit_probe(embeddings[~held], labels[~held], classes)
+        hits[held] = (F.linear(embeddings[held], probe["weight"], probe["bias"]).argmax(1) == labels[held]).float()
+    return hits
+
+
 def _stratified_folds(labels: Tensor) -> Tensor:
     """Each sample's fold. The only sample of a class is in none, since nothing could predict it."""
     folds = torch.empty_like(labels)
@@ -56,13 +75,14 @@ class _Problem:
     solver from hundreds of steps to tens.
     """
 
-    def __init__(self, points: Tensor, labels: Tensor, classes: int) -> None:
+    def __init__(self, points: Tensor, labels: Tensor, classes: int, given: tuple[Tensor, Tensor] | None) -> None:
         variances, axes = torch.linalg.eigh((points.T @ points).double())
         kept = min(points.shape)
         self._axes = axes[:, -kept:].float()
         self._points = F.pad(points @ self._axes, (0, 1), value=1.0)
         self._energy = F.pad(variances[-kept:].clamp(min=0).float(), (0, 1), value=len(points))
         self._labels, self._classes = labels, classes
+        self._offsets, self._free = given or (points.new_zeros(len(points), 1), points.new_ones(classes))
 
     def start(self) -> Tensor:
         return self._points.new_zeros(self._classes, self._points.shape[1])
@@ -71,10 +91,12 @@ class _Problem:
         return fit[:, :-1] @ self._axes.T, fit[:, -1]
 
     def loss(self, rows: Tensor, fit: Tensor) -> float:
-        return float(F.cross_entropy(self._points[rows] @ fit.T, self._labels[rows], reduction="sum"))
+        logits = self._points[rows] @ fit.T + self._offsets[rows]
+        return float(F.cross_entropy(logits, self._labels[rows], reduction="sum"))
 
     def solve(self, rows: Tensor, penalty: float, start: Tensor, tolerance: float = 1e-4) -> Tensor:
         points, labels = (self._points, self._labels) if rows.all() else (self._points[rows], self._labels[rows])
+        offsets = self._offsets[rows]
         penalties = F.pad(torch.full_like(self._energy[:-1], penalty), (0, 1), value=0.01)  # finite for an empty class
         scale = ((penalties + 0.3 * self._energy / self._classes) / len(points)).rsqrt()
         scaled = start / scale
@@ -84,12 +106,12 @@ class _Problem:
             fit = scaled * scale
             gradient = fit * penalties
             total = (gradient * fit).sum().double() / 2
-            for chunk, truth in zip(points.split(size), labels[:, None].split(size), strict=True):
-                log_odds = (chunk @ fit.T).log_softmax(1)
+            for chunk, offset, truth in zip(*(x.split(size) for x in (points, offsets, labels[:, None])), strict=True):
+                log_odds = (chunk @ fit.T).add_(offset).log_softmax(1)
                 total -= log_odds.gather(1, truth).sum()
                 errors = log_odds.clamp_(min=-40).exp_()  # subnormal numbers would slow the product below
                 gradient.addmm_(errors.scatter_add_(1, truth, errors.new_full(truth.shape, -1)).T, chunk)
-            scaled.grad = gradient * scale / len(points)
+            scaled.grad = gradient * self._free[:, None] * scale / len(points)
             return total / len(points)
 
         torch.optim.LBFGS(

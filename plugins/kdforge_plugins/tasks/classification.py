@@ -43,8 +43,17 @@ class Classification(Classifying):
     def input_form(self, preprocessing: dict[str, Any]) -> ImageForm:
         return TypeAdapter(ImageForm).validate_python(preprocessing)
 
-    def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
-        return recipe_for(data, data_table, hardware, console)
+    def template(
+        self,
+        data: Dataset,
+        data_table: str,
+        hardware: dict[str, Any],
+        console: Console,
+        *,
+        teacher: str = "",
+        student: str = "",
+    ) -> str:
+        return recipe_for(data, data_table, hardware, console, teacher, student)
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         sources = given_images(items)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from kdforge import ModelContext, Outputs, Split, UserError
 from kdforge_plugins.models.adapting import Adapting, Finetune
-from kdforge_plugins.models.classifier import rows_by_name
 from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transformers
+from kdforge_plugins.models.known_rows import known_rows
 from kdforge_plugins.models.network import downloading
 from kdforge_plugins.text.model import TextModel
 from kdforge_plugins.text.split import TextForm
@@ -87,7 +87,7 @@ def text_student(
         student = _text_model(str(context.saved), model, False, max_length)
     else:
         student = _text_model(model, model, pretrained, max_length, layers)
-    student.set_classes(context.classes, rows_by_name(context.classes, student.namings))
+    student.set_classes(context.classes, known_rows(student, context, student.namings))
     return student
 
 

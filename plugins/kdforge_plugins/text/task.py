@@ -12,7 +12,7 @@ from kdforge_plugins.datasets.files import found_in
 from kdforge_plugins.datasets.rows import UNLABELLED
 from kdforge_plugins.tasks.class_report import TextReport
 from kdforge_plugins.tasks.classes import Classifying
-from kdforge_plugins.tasks.template import line
+from kdforge_plugins.tasks.template import line, model_lines
 from kdforge_plugins.text.dataset import ENDINGS, TextTable
 from kdforge_plugins.text.split import Text, TextAugment, TextForm, TextSplit
 
@@ -65,7 +65,16 @@ class TextClassification(Classifying):
             raise UserError(f"{blank.name} has no text.")
         return [text.shown for text in texts], TextSplit(texts, np.full(len(texts), -1))
 
-    def template(self, data: Any, data_table: str, hardware: dict[str, Any], console: Console) -> str:
+    def template(
+        self,
+        data: Any,
+        data_table: str,
+        hardware: dict[str, Any],
+        console: Console,
+        *,
+        teacher: str = _MODEL,
+        student: str = _MODEL,
+    ) -> str:
         if not data.classes:
             raise UserError("the texts have no labels. Start from the `bert` recipe, whose teacher has classes.")
         tokens = np.quantile([len(text.shown) for text in data.train.sources], 0.99) / _CHARACTERS_IN_TOKEN
@@ -74,15 +83,20 @@ class TextClassification(Classifying):
         return "\n".join(
             [
                 f"[data]\n{data_table}\n[teacher]",
-                f'use = "transformers_text"\nmodel = "{_MODEL}"',
+                *model_lines({"use": "transformers_text", "model": teacher}),
                 *line('adapt = "finetune"', "leave this out for a model that knows your classes"),
-                f'\n[student]\nuse = "transformers_text"\nmodel = "{_MODEL}"',
-                *line("layers = [1, 2, 3]", "half of its six"),
+                "\n[student]",
+                *model_lines({"use": "transformers_text", "model": student}),
+                *line("layers = [1, 2, 3]", "half of its six", student == _MODEL),
                 *line(f"max_length = {length}", "in tokens; a longer text is cut"),
                 f"\n[train]\nepochs = {epochs}\nbatch_size = 32\nlr = 1e-4\n\n[loss]",
                 *line("ce = { weight = 0.2 }", "the labels"),
                 *line("hkd = { weight = 0.4 }", "the teacher's class probabilities"),
-                *line("hidden = { weight = 0.3 }", "its hidden states; needs the same tokenizer on both sides"),
+                *line(
+                    "hidden = { weight = 0.3 }",
+                    "its hidden states; needs the same tokenizer on both sides",
+                    teacher == student,
+                ),
                 "",
             ]
         )

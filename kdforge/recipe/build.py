@@ -1,0 +1,18 @@
+"""Builds one model outside a recipe."""
+
+from pathlib import Path
+from typing import Any
+
+from kdforge.parts.models import ModelContext
+from kdforge.recipe.resolve import Resolver
+from kdforge.recipe.source import Source
+from kdforge.registry.registry import Registry
+
+
+def build_model(role: str, table: dict[str, Any], context: ModelContext) -> Any:
+    """The installed "teacher" or "student" that a recipe's table of that name would give."""
+    resolver = Resolver(Source("", {}, Path.cwd()))
+    resolver.registry = Registry()
+    part = resolver.part(role, role, table)
+    resolver.problems.raise_any()
+    return part.build(context)

@@ -1,0 +1,1 @@
+"""How `kdforge init` chooses the models and the length of a run on images."""
