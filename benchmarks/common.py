@@ -51,7 +51,7 @@ def write_recipe(path: Path, data: Path, size: int, epochs: int, views: int | No
         "teacher": {"use": "coatnet", "model": TEACHER, "pretrained": pretrained},
         "student": {"use": "resnet", "model": STUDENT, "pretrained": pretrained, "size": size},
         "train": {"epochs": epochs, "batch_size": 64, "precision": "fp32" if _HELD_TO_AVX2 else "auto"},
-        "loss": {name: {} for name in ("ce", "hkd", "rkd_distance", "rkd_angle")},
+        "loss": {"ce": {}, "hkd": {}, "rkd_distance": {"weight": 25}, "rkd_angle": {"weight": 50}},
     }
     path.write_text(tomli_w.dumps(tables))
     return path

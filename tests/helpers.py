@@ -54,7 +54,7 @@ def recipe(images, **changes):
         "augment": {"views": 2},
         "teacher": custom("wide", 48),
         "student": custom("plain"),
-        "loss": {"ce": {}, "hkd": {}, "rkd_distance": {}, "rkd_angle": {}},
+        "loss": {"ce": {}, "hkd": {}, "rkd_distance": {"weight": 25}, "rkd_angle": {"weight": 50}},
     } | changes
     tables["train"] = {"epochs": 2, "batch_size": 16, "lr": 5e-3, "precision": "fp32"} | changes.get("train", {})
     return {key: table for key, table in tables.items() if table is not None}

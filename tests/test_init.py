@@ -104,7 +104,7 @@ def test_its_recipe_for_photographs_runs(tmp_path, capsys):
 
 def test_a_slower_teacher_gets_fewer_views_and_must_be_better_to_win():
     budget = Budget(3000, 64, {"device": "cpu", "precision": "bf16"})
-    assert [budget.views(speed, 30) for speed in (1, 20, 1000)] == [2, 4, 10]
+    assert [budget.views(speed, 40) for speed in (1, 20, 1000)] == [2, 4, 10]
     fast, slow, slow_and_better = (
         budget.worth(Screened(Candidate(""), speed=speed, score=score), 30)
         for speed, score in ((80, 0.8), (20, 0.81), (20, 0.85))

@@ -35,6 +35,7 @@ class Budget:
     samples: int
     batch_size: int
     hardware: dict[str, Any]
+    small: bool = False
 
     @property
     def _on_gpu(self) -> bool:
@@ -47,7 +48,8 @@ class Budget:
         return seconds * (2 if self.hardware["precision"] == "fp32" else 1) * speed / self.samples
 
     def epochs(self, speed: float) -> int:
-        wanted = math.ceil((6000 if self._on_gpu else 1500) * self.batch_size / self.samples)
+        steps = 6000 if self._on_gpu else 750 if self.small else 1500  # small images gain little from more
+        wanted = math.ceil(steps * self.batch_size / self.samples)
         least = 2 * _LEAST_EPOCHS if self._on_gpu else _LEAST_EPOCHS
         return int(np.clip(min(wanted, self._passes(_STUDENT_SECONDS, speed)), least, _MOST_EPOCHS))
 
@@ -55,7 +57,7 @@ class Budget:
         return max(_LEAST_VIEWS, round(min(self._passes(_TEACHER_SECONDS, speed), self._wanted_views(epochs))))
 
     def _wanted_views(self, epochs: int) -> int:
-        return min(epochs, 16 if self._on_gpu else 10)
+        return min(max(4, math.ceil(epochs / 4)), 16 if self._on_gpu else 10)
 
     def too_slow(self, speed: float) -> bool:
         return self._passes(_TEACHER_SECONDS, speed) < 2 * _LEAST_VIEWS

@@ -17,7 +17,7 @@ from kdforge_plugins.models.probe import held_out_hits
 from kdforge_plugins.models.sampling import outputs_on, sample_by_class
 
 _SECONDS = 75  # for all the teachers' passes over the sample
-_LEAST_SAMPLES, _MOST_SAMPLES, _LEAST_IN_CLASS = 200, 1000, 8
+_LEAST_SAMPLES, _MOST_SAMPLES, _LEAST_IN_CLASS = 120, 1000, 8
 _TIMED_SAMPLES, _TIMED_BATCH = 16, 32
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

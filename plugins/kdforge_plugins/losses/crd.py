@@ -10,7 +10,7 @@ from kdforge import LossContext, Outputs, Targets, UserError, declare
 from kdforge_plugins.losses.numerics import both, without_autocast
 
 
-@declare(weight=0.8, order_matters=True)
+@declare(weight="auto", order_matters=True)
 class Crd(nn.Module):
     """Pull each sample towards the other model's memory of it, and away from its memories of other classes.
 

@@ -14,10 +14,7 @@ from kdforge_plugins.losses.numerics import both, without_autocast
 Scales = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1), 'of the "gram" relation']
 
 
-@declare(
-    weight=lambda options: 50000 if options["relation"] == "gram" else 25,
-    relational=lambda options: options["relation"] == "distance",
-)
+@declare(weight="auto", relational=lambda options: options["relation"] == "distance")
 class MultiscaleRelation(MapLoss):
     """Match a relation at several stages and scales.
 
@@ -32,7 +29,7 @@ class MultiscaleRelation(MapLoss):
         context: LossContext,
         *,
         features: Features = pairs("stage3", "stage4"),
-        relation: Annotated[Literal["gram", "distance"], 'with "distance" the default weight is 25'] = "gram",
+        relation: Literal["gram", "distance"] = "gram",
         scales: Scales = (1.0, 0.5, 0.25),
     ) -> None:
         super().__init__(context, features, project=relation == "gram")

@@ -13,7 +13,7 @@ _BLOCK_NUMBERS = {"cpu": 2**18, "cuda": 2**25}  # a CPU wants its cache; a GPU, 
 _FLOAT32_RANGE = 1e-3  # the least ratio of squared distances at which float32 cosines keep five digits
 
 
-@declare(weight=lambda options: 50 if options["form"] == "huber" else 1, relational=True)
+@declare(weight="auto", relational=True)
 @without_autocast
 def rkd_angle(
     student: Outputs,

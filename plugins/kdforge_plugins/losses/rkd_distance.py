@@ -9,10 +9,10 @@ from kdforge import Outputs, Targets, declare
 from kdforge_plugins.losses.distances import relative_distances
 from kdforge_plugins.losses.numerics import MASKED, both, kl_rows
 
-Form = Annotated[Literal["huber", "softmax"], "compare the values, or distributions made from them (default weight 1)"]
+Form = Annotated[Literal["huber", "softmax"], "compare the values, or distributions made from them"]
 
 
-@declare(weight=lambda options: 25 if options["form"] == "huber" else 1, relational=True)
+@declare(weight="auto", relational=True)
 def rkd_distance(
     student: Outputs,
     teacher: Outputs,

@@ -49,7 +49,7 @@ def recipe_for(
     console.say(f"Found {len(data.classes):,} classes{by_class}. A typical image is {width} x {height} pixels.")
 
     small, labelled = min(width, height) <= _SMALL_SIDE, bool(len(counts))
-    budget = Budget(len(train), 64 if len(train) >= 256 else 32, hardware)
+    budget = Budget(len(train), 64 if len(train) >= 256 else 32, hardware, small)
     teachers, students = _teachers(small, labelled, teacher), _students(width, height, hardware, student)
     pinned = {role for role, name in (("teacher", teacher), ("student", student)) if name}
     plan = plan_for(data, teachers, students, pinned, budget, console)
