@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from kdforge.parts.data import Split as Split
     from kdforge.parts.evaluator import Evaluator as Evaluator
     from kdforge.parts.evaluator import EvaluatorContext as EvaluatorContext
+    from kdforge.parts.hashes import SampleHashes as SampleHashes
     from kdforge.parts.loss import LossContext as LossContext
     from kdforge.parts.loss import declare as declare
     from kdforge.parts.models import Model as Model
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
     from kdforge.registry.hooks import hookimpl as hookimpl
     from kdforge.teacher.adaptation import Adaptation as Adaptation
     from kdforge.training.objective import build_loss as build_loss
-    from kdforge.user_code import import_file as import_file
+    from kdforge.user_code.importer import import_file as import_file
 
 _NAMES_BY_MODULE = {
     "commands.calibrate": ["calibrate"],
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "files": ["cache_folder", "digest", "replacing"],
     "parts.data": ["DataContext", "Dataset", "Facts", "Split"],
     "parts.evaluator": ["Evaluator", "EvaluatorContext"],
+    "parts.hashes": ["SampleHashes"],
     "parts.loss": ["LossContext", "declare"],
     "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
     "parts.outputs": ["Outputs", "Targets"],
@@ -75,7 +77,7 @@ _NAMES_BY_MODULE = {
     "registry.hooks": ["hookimpl"],
     "teacher.adaptation": ["Adaptation"],
     "training.objective": ["build_loss"],
-    "user_code": ["import_file"],
+    "user_code.importer": ["import_file"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kdforge.errors import RunError, UserError
+from kdforge.errors import DISK_FULL, RunError, UserError
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def folder(subparser: argparse.ArgumentParser, also: str = "") -> None:
         subparser.add_argument("folder", metavar="RUN", help=f"a run's folder{also}")
+        subparser.add_argument("--trust-code", action="store_true", help="run its Python, even if it is someone else's")
 
     def as_json(subparser: argparse.ArgumentParser) -> None:
         subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON, and nothing else")
@@ -76,6 +77,9 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "evaluate:evaluate", "score a finished run's student")
     folder(evaluate, ", or an exported .onnx file")
     evaluate.add_argument("--data", metavar="PATH", help="score on this data, in place of the run's validation set")
+    evaluate.add_argument(
+        "--split", choices=["train", "val", "test", "all"], default="", help="`train` and `all` count trained samples"
+    )
     as_json(evaluate)
 
     calibrate = command("calibrate", "calibrate:calibrate", "make a finished student's confidences match its accuracy")
@@ -122,10 +126,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report(str(error) or "Stopped.")
         return getattr(error, "exit_code", 130)
     except OSError as error:
-        if error.filename is None:
+        if not error.errno:
             raise
-        _report(f"{error.filename}: {error.strerror}.")
-        return UserError.exit_code
+        _report(": ".join(str(part) for part in (error.filename, f"{error.strerror}.") if part))
+        return (RunError if error.errno in DISK_FULL else UserError).exit_code
     return 0
 
 

@@ -1,8 +1,11 @@
 """Failures that are reported in words, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
@@ -45,10 +48,11 @@ class Problems:
     """Collects mistakes, so that all of them are reported at once."""
 
     def __init__(self) -> None:
-        self._error = UserError()
+        self._error, self._known = UserError(), set[tuple[str, str]]()
 
     def add(self, key: str, message: str) -> None:
-        if (key, message) not in self._error.problems:
+        if (key, message) not in self._known:
+            self._known.add((key, message))
             self._error.problems.append((key, message))
 
     @contextmanager

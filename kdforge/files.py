@@ -4,7 +4,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -12,7 +12,12 @@ import platformdirs
 
 def cache_folder() -> Path:
     """Where kdforge keeps what it can compute again."""
-    return Path(os.environ.get("KDFORGE_CACHE") or platformdirs.user_cache_dir("kdforge")).expanduser().absolute()
+    return expanded(os.environ.get("KDFORGE_CACHE") or platformdirs.user_cache_dir("kdforge")).absolute()
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` for a home folder. `Path.expanduser` fails on a name such as `~data`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def digest(*parts: object) -> str:
@@ -38,5 +43,10 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         publish(draft, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

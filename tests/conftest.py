@@ -4,6 +4,7 @@ import tempfile
 # Before anything imports the hub's client: no network, and none of this machine's downloads.
 HUB_HOME = tempfile.TemporaryDirectory()
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=HUB_HOME.name, HF_HUB_CACHE=HUB_HOME.name)
+os.environ["XDG_STATE_HOME"] = HUB_HOME.name  # which files count as the user's own
 
 import pytest
 import torch

@@ -17,8 +17,8 @@ import kdforge
 from kdforge.cli import main
 from kdforge.errors import Interrupted
 from kdforge.recipe.load import load_recipe
+from kdforge.training.assembly import assemble
 from kdforge.training.hardware import Hardware
-from kdforge.training.job import assemble
 from kdforge.training.step import Step
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +40,16 @@ def write_folders(root, counts, seed=0):
         for number in range(count):
             picture(name, random).save(root / name / f"{root.name}_{name}_{number}.png")
     return root
+
+
+def write_noise(root):
+    """Three classes that can only be learned by heart, in a format whose bytes no library changes."""
+    for name in "abc":
+        Path(root, name).mkdir(parents=True)
+        for number in range(16):
+            pixels = np.random.default_rng([ord(name), number]).integers(0, 256, (8, 8, 3), np.uint8)
+            Image.fromarray(pixels).save(Path(root, name, f"{number}.bmp"))
+    return Path(root)
 
 
 def custom(factory, size=32, **options):

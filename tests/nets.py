@@ -54,3 +54,8 @@ def enlarger(scale):
 
 def doubler():
     return enlarger(2)
+
+
+def flat(num_classes):
+    """Quick to learn small images by heart."""
+    return nn.Sequential(nn.Conv2d(3, 64, 8), nn.ReLU(), nn.Flatten(), nn.Linear(64, num_classes))

@@ -144,6 +144,26 @@ def test_the_verdict(student, teacher, sentence):
     assert verdict(Classification(), [entry]).startswith(sentence)
 
 
+@pytest.mark.parametrize("student", [300, 900])
+def test_one_seed_gives_no_verdict(student):
+    distilled, alone = ([Trial(Path(), {}, {}, 1.0 * (np.arange(1000) < right), None, [])] for right in (student, 600))
+    sentence = verdict(Classification(), [Entry("mine", distilled, Baseline("baseline", "", {}, alone), 0, "")])
+    assert sentence.startswith("With one seed, mine is 30.0 points")
+    assert sentence.endswith("a verdict needs more seeds.")
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_earlier_recipes_stay_in_the_table(images, has_scores):
+    tables = recipe(images, train={"epochs": 1})
+    before = kdforge.compare(saved(tables, "first.toml"), seeds=2, out="out").record["rows"]
+    if not has_scores:  # as in format 1
+        Path("out/first/scores.json").unlink()
+    later = saved(tables | {"loss": {"dist": {}}, "report": True}, "later.toml")
+    rows = kdforge.compare(later, seeds=1, out="out").record["rows"]
+    assert [(row["name"], len(row["scores"])) for row in rows[1:]] == [("baseline", 2), ("first", 2), ("later", 1)]
+    assert (rows[2]["scores"], rows[2]["difference"]) == (before[2]["scores"], before[2]["difference"])
+
+
 def test_an_audition_finds_a_teacher_with_no_lead_and_leaves_the_run_as_it_was(images, capsys):
     tables = recipe(images, train={"epochs": 10}, teacher=custom("wide", adapt="none", allow_chance=True))
     result = kdforge.run(tables, set={"teacher.audition": 30})

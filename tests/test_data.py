@@ -21,7 +21,7 @@ from kdforge import UserError
 from kdforge.views.order import Order
 from kdforge_plugins.datasets import scan
 from kdforge_plugins.datasets.rows import Row
-from kdforge_plugins.datasets.splitting import held_out
+from kdforge_plugins.datasets.splitting import clusters_of, held_out
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import Source
 
@@ -118,10 +118,10 @@ def test_damaged_images_are_all_named_or_skipped(images, copy):
     assert seen(dataset(copy, skip_damaged=True)) == seen(dataset(images))
 
 
-def test_copies_of_validation_images_are_left_out_if_unlabelled_and_otherwise_named(images, copy, capsys):
+def test_copies_of_validation_images_are_left_out_and_named(images, copy, capsys):
     assert seen(dataset(copy, unlabelled=str(shutil.copytree(copy / "val", "more")))) == seen(dataset(images))
     shutil.copy(next(copy.glob("val/red/*")), copy / "train/red/twin.png")
-    assert len(dataset(copy).train) == 61
+    assert len(dataset(copy).train) == 60
     assert "twin.png" in capsys.readouterr().err
 
 
@@ -166,7 +166,7 @@ def test_groups_and_copies_never_straddle_a_holdout(samples):
         Row(None, str(label), "train", None if group is None else str(group), bytes([image]))
         for label, group, image in samples
     ]
-    val = held_out(rows, 0.25, seed=0)
+    val = held_out(clusters_of(rows, [row.content for row in rows]), 0.25, seed=0)
     train = [row for row in rows if row not in val]
     assert {row.group for row in train} & {row.group for row in val} <= {None}
     assert not {row.content for row in train} & {row.content for row in val}
@@ -228,6 +228,42 @@ def table(tmp_path):
 def test_labels_stay_text(table):
     labels = ["007", "7", "NA", "None", "null"]
     assert dataset(table("id,label", lambda n: labels[n % 5])).classes == labels
+
+
+@pytest.mark.parametrize("mark", ["NA", "?", "#N/A", "Total"])
+def test_a_mark_beside_numeric_labels_is_no_class(table, mark):
+    with pytest.raises(UserError, match="the labels are numbers, except"):
+        dataset(table("id,label", lambda n: [0, 1, mark][n % 3]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "sizes"),
+    [("labels", "test", (12, 2)), ("train_labels", "val", (14, 6)), ("Train", "labels-valid", (14, 6))],
+)
+def test_a_table_named_for_validation_or_test_is_never_trained_on(table, tmp_path, first, second, sizes):
+    header, *lines = Path(table("id,label", lambda n: n % 2)).read_text().splitlines()
+    Path("t.csv").unlink()
+    for name, part in ((first, lines[:14]), (second, lines[14:])):
+        Path(f"{name}.csv").write_text("\n".join([header, *part]))
+    data = dataset(tmp_path)
+    assert (len(data.train), len(data.val)) == sizes
+    assert max(int(Path(name).stem) for name in names(data.train)) < 14
+    with pytest.raises(UserError, match="never trained on"):
+        dataset(f"{second}.csv")
+
+
+@pytest.mark.parametrize("cell", ["C:\\photos\\{label}\\{n}.png", "/home/me/{label}/{n}.png", "{n}.png", "{n}"])
+def test_a_missing_image_is_not_replaced_by_its_namesake(cell):
+    random, samples = np.random.default_rng(0), [(label, n) for label in ("cat", "dog") for n in range(5)]
+    for label, n in samples:
+        Path("data", label).mkdir(parents=True, exist_ok=True)
+        picture("red", random).save(f"data/{label}/{n}.png")
+    lines = [f"{cell.format(label=label, n=n)},{label}" for label, n in samples if (label, n) != ("dog", 3)]
+    Path("data/labels.csv").write_text("\n".join(["path,label", *lines]))
+    assert len(dataset("data").train) == 7
+    Path("data/cat/3.png").unlink()
+    with pytest.raises(UserError, match="row 5: no image"):
+        dataset("data")
 
 
 def test_folds_and_groups(table):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -169,6 +170,18 @@ def test_calibration_reaches_predict_and_plain_timm(run, images):
     torch.testing.assert_close(new, old / temperature)
     torch.testing.assert_close(kdforge.load(run).student.from_pixels(pixels, ()).logits, new, atol=1e-4, rtol=1e-4)
     assert "calibration.ece_after" in (run / "report.html").read_text()
+
+
+def test_a_temperature_that_harms_the_other_half_is_not_kept(run):
+    student, labels = kdforge.load(run).student, torch.zeros(40, dtype=torch.long)
+    before = student.classifier.weight.clone()
+    logits = torch.tensor([[6.0, 0, 0]]).repeat(40, 1)
+    logits[::4] = logits[0].roll(1)  # mistakes in the fitted half alone
+    calibration = Temperature(student, SimpleNamespace(val=SimpleNamespace(labelled=labels >= 0)))
+    calibration.update(kdforge.Outputs(logits=logits), kdforge.Outputs(), kdforge.Targets(labels=labels))
+    calibration.apply(metrics := calibration.compute())
+    assert metrics["calibration.ece_after"] == metrics["calibration.ece_before"]
+    assert student.classifier.weight.equal(before)
 
 
 def test_a_run_stopped_during_its_export_finishes_it_on_resume(images):

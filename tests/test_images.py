@@ -1,16 +1,21 @@
 """Decoding, and the rule of views."""
 
 import io
+import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import kdforge
+from helpers import output, supervised
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.decode import BadImage, decode
@@ -204,3 +209,55 @@ def test_crop_pad_and_squash_for_evaluation():
         return pixels[15, 1, 0], pixels[1, 15, 0]
 
     assert [corners(fit) for fit in ("crop", "pad", "squash")] == [(255, 255), (0, 102), (0, 255)]
+
+
+def deep_png(values):
+    """Pillow can't write 16-bit colour."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    lines = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    return io.BytesIO(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", lines) + chunk(b"IEND", b""))
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("kind", ["grey", "png", "tiff", "deflated tiff"])
+def test_16_bit_files_use_the_bits_that_they_hold(bits, kind):
+    expected = np.dstack([GREY, GREY[::-1], 255 - GREY] if kind != "grey" else [GREY] * 3)
+    values, file = expected.astype(np.uint16) << bits - 8, io.BytesIO()
+    if "tiff" in kind:
+        tifffile.imwrite(file, values, compression="zlib" if "deflated" in kind else None)
+    else:
+        file = deep_png(values) if kind == "png" else encoded(Image.fromarray(values[..., 0]), "PNG")
+    assert np.array_equal(decode(file, bits=bits), expected)
+    assert np.array_equal(decode(file), expected)
+
+
+def test_a_data_sets_range_goes_with_its_student(capsys):
+    for label, base in (("dark", 0), ("light", 2000)):
+        Path("data", label).mkdir(parents=True)
+        for number in range(20):
+            values = np.random.default_rng([base, number]).integers(base, base + 1000, (16, 16), np.uint16)
+            Image.fromarray(values).save(f"data/{label}/{number}.png")
+    folder = kdforge.run(supervised("data", train={"epochs": 8})).folder
+    dark = Path("data/dark/0.png")
+    Image.fromarray((np.asarray(Image.open(dark)) >> 4).astype(np.uint8)).save("plain.png")
+    for student in (folder, kdforge.export(folder)):
+        rows = kdforge.load(student).predict([dark, Image.open(dark), "plain.png"])
+        assert {(row["label"], round(row["confidence"], 4)) for row in rows} == {
+            ("dark", round(rows[2]["confidence"], 4))
+        }
+    assert json.loads(output(capsys, "eval", folder, "--data", "data", "--json"))["metrics"]["student.top1"] == 1
+
+
+@pytest.mark.parametrize("fit", ["crop", "pad", "squash"])
+@pytest.mark.parametrize("size", [(1, 20_000), (20_000, 3)])
+def test_a_thin_image_is_never_enlarged_whole(monkeypatch, fit, size):
+    areas, resize = [], Image.Image.resize
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda self, to, *more: areas.append(to[0] * to[1]) or resize(self, to, *more)
+    )
+    assert ImageForm(size=(224, 224), fit=fit).for_evaluation(Image.new("RGB", size)).size == (224, 224)
+    assert max(areas) < 20 * 224**2

@@ -11,6 +11,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import save_file
 
 import kdforge
@@ -20,6 +21,7 @@ from kdforge import UserError
 from kdforge.recipe.load import load_recipe
 from kdforge_plugins.models import probe, winograd
 from kdforge_plugins.models.convolutions import FasterConvolutions
+from kdforge_plugins.models.processor import form_of
 
 STAGES = [f"features.stage{number}" for number in (1, 2, 3, 4)]
 
@@ -453,3 +455,47 @@ def test_depthwise_convolutions_have_the_same_gradients(kernel, stride, padding,
     sides = ([made, *torch.autograd.grad(made.float(), [maps, *layer.parameters()], slope)] for made in (faster, plain))
     for made, expected in zip(*sides, strict=True):
         assert (made - expected).norm() < (2e-2 if reduced else 1e-5) * expected.norm()
+
+
+def image_classifiers():
+    """A timm wrapper is left out: it has no settings without a checkpoint."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+    return sorted(MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.keys() - {"timm_wrapper"})
+
+
+BORROWED_PROCESSORS = {"dinov2_with_registers": "dinov2", "hgnet_v2": "rt_detr"}
+MOBILEVIT = {"size": {"shortest_edge": 288}}  # as published: the class's own default is smaller than its crop
+PROCESSOR_SETTINGS = {
+    "mobilevit": MOBILEVIT,
+    "mobilevitv2": MOBILEVIT,
+    "donut-swin": {"size": {"height": 320, "width": 320}},
+    "imagegpt": {"clusters": [[0, 0, 0], [1, 1, 1]]},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, PROCESSOR_SETTINGS.get(family, {})) for family in image_classifiers()),
+        ("efficientnet", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "do_center_crop": True}),
+        ("convnext", {"size": {"shortest_edge": 224}}),
+    ],
+)
+def test_the_input_is_what_the_familys_own_processor_gives(family, settings):
+    import transformers
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    name = IMAGE_PROCESSOR_MAPPING_NAMES[BORROWED_PROCESSORS.get(family, family)]["torchvision"]
+    processor = getattr(transformers, name)(**settings)
+    if family in ("imagegpt", "siglip2"):
+        with pytest.raises(UserError, match="doesn't give plain pixels"):
+            form_of(processor)
+        return
+    form, takes_bgr = form_of(processor)
+    coarse = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((600 if family == "textnet" else 800, 600))  # which keeps any shape
+    expected = processor(images=image, return_tensors="pt")["pixel_values"][0].numpy().transpose(1, 2, 0)
+    expected = (expected[..., ::-1] if takes_bgr else expected) * form.std + form.mean
+    errors = np.abs(np.asarray(form.for_evaluation(image)) / 255 - expected)
+    assert (errors[40:-40] if form.fit == "pad" else errors).mean() < 0.006  # padding has the mean colour here

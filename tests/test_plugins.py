@@ -124,7 +124,7 @@ def test_one_parts_options_are_listed(capsys):
     assert main(["list-plugins", "--json", "rkd_angle"]) == 0
     (part,) = json.loads(capsys.readouterr().out)
     assert {option["name"]: option["default"] for option in part["options"]} == {
-        "weight": 50,
+        "weight": "auto",
         "form": "huber",
         "temperature": 0.08,
     }

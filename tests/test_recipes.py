@@ -135,10 +135,9 @@ def test_shipped_recipes_are_found_by_name_unless_a_file_has_it(images):
 
 
 def test_default_weights_follow_the_options(images):
-    losses = {"hkd": {"standardize": True}, "rkd_angle": {}, "soft": {"use": "rkd_angle", "form": "softmax"}}
+    losses = {"hkd": {"standardize": True}, "rkd_angle": {}}
     weights = [term.weight for term in load_recipe(recipe(images, loss=losses)).stages[0].terms]
-    assert weights[:2] == [9, 50]
-    assert weights[2] <= 1
+    assert weights == [9, "auto"]
 
 
 def test_the_resolved_recipe_resolves_to_itself(images):

@@ -115,3 +115,15 @@ def test_nothing_is_tracked_unless_asked_and_a_missing_tracker_is_a_mistake(imag
     for name, words in (("tensorbord", 'Did you mean "tensorboard"'), ("swanlab", "not installed")):
         with pytest.raises(kdforge.UserError, match=words):
             kdforge.run(supervised(images, trackers=[name]))
+
+
+def test_a_report_names_no_folder_and_says_that_it_holds_images(images, tmp_path):
+    tables = recipe(images, report=True, train={"epochs": 1, "lr": 1e-6})
+    shown, hidden = (
+        (kdforge.run(tables, set={"report_samples": on}).folder / "report.html").read_text() for on in (True, False)
+    )
+    assert shown.index("This page holds some of the data's images") < shown.index("<section")
+    assert "image/jpeg" in shown
+    assert not any(part in hidden for part in ("image/jpeg", "This page holds", "val_red"))
+    assert f"path = &#34;{images.name}&#34;" in shown
+    assert not any(str(folder) in shown for folder in (images.parent, tmp_path, Path(__file__).parent))

@@ -155,7 +155,7 @@ def test_a_finished_run_is_left_alone_and_a_newer_format_is_refused(images, caps
     assert main(["resume", "out"]) == main(["run", name, "--out", "out", "--resume"]) == 0
     assert capsys.readouterr().out.count("already finished") == 2
     assert files == {file: file.stat().st_mtime_ns for file in Path("out").rglob("[!.]*")}
-    Path("out/result.json").write_text(json.dumps({"format": 2}))
+    Path("out/result.json").write_text(json.dumps({"format": 99}))
     for arguments in (["resume", "out"], ["eval", "out"], ["predict", "out", str(images)]):
         assert main(arguments) == 2
         assert "written by a newer kdforge" in capsys.readouterr().err

@@ -97,9 +97,11 @@ def test_eval_repeats_the_runs_scores(shipped, capsys):
     assert json.loads(capsys.readouterr().out)["metrics"].items() <= shipped.metrics.items()
 
 
-def test_an_exported_file_is_scored_on_its_own(shipped, photographs, capsys):
+def test_an_exported_file_is_scored_on_its_own(shipped, capsys):
     kdforge.export(shipped.folder, out="alone.onnx", quiet=True)
-    assert main(["eval", "alone.onnx", "--data", str(photographs), "--json"]) == 0
+    Path("new").mkdir()
+    shapes(99, (80, 80)).save("new/0.png")
+    assert main(["eval", "alone.onnx", "--data", "new", "--json"]) == 0
     metrics = json.loads(capsys.readouterr().out)["metrics"]
     assert metrics["student.psnr"] > metrics["bicubic.psnr"]
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -248,3 +249,82 @@ def test_augmenting_keeps_some_words_in_their_order(text, span, drop, draw):
     kept, words = TextAugment(span=span, drop=drop).changed(text, draw).split(), iter(text.split())
     assert bool(kept) == bool(text.split())
     assert all(word in words for word in kept)
+
+
+def numbered(count):
+    """Different texts, whose last word gives the label."""
+    words = WORDS[""]
+    return [
+        (f"{words[n % 5]} {words[n // 5 % 5]} {words[n // 25 % 5]} {WORDS[str(n % 2)][0]}", str(n % 2))
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "key"), [(("body", "title", "label"), "text"), (("text", "title", "label"), "pair")]
+)
+def test_predict_reads_the_columns_that_were_trained_on(files, header, key):
+    table = write_table("t.csv", [("the film", *row) for row in numbered(60)], header)
+    tables = recipe(files, data={"use": "text", "path": "t.csv", f"{key}_column": "title"}, train={"epochs": 1})
+    folder = kdforge.run(tables).folder
+    expected = [f"{'the film | ' * (key == 'pair')}{text}" for text, _ in numbered(60)]
+    assert [row["text"] for row in kdforge.load(folder).predict(table)] == expected
+    other = write_table("other.csv", [("a film",)], ["text"])
+    if key == "pair":
+        with pytest.raises(UserError, match='no column "title"'):
+            kdforge.load(folder).predict(other)
+    else:
+        assert kdforge.load(folder).predict(other)[0]["text"] == "a film"
+
+
+def test_the_length_follows_the_texts_and_the_share_that_is_cut_is_told(files):
+    model = {"use": "transformers_text", "model": write_model("long", max_position_embeddings=200)}
+    write_table("t.csv", [(f"{'very ' * 140}{text}", label) for text, label in numbered(40)])
+    tables = recipe(files, data={"path": "t.csv"}, teacher=model, student=model, train={"epochs": 1})
+    result = kdforge.run(tables)
+    assert (kdforge.load(result.folder).student.input_form.max_length, result.record["findings"]) == (160, [])
+    cut = kdforge.run(tables, set={"student.max_length": 16}).record["findings"]
+    assert cut == ["100.0% of the texts are cut at 16 tokens."]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [([("a", "NA"), ("the", "?")] * 9, "except '\\?', 'NA'"), ([("Total", "20")], "row 42 is a row of totals")],
+)
+def test_marks_and_totals_are_no_classes(more, message):
+    with pytest.raises(UserError, match=message):
+        dataset(write_table("t.csv", numbered(40) + more))
+
+
+@given(st.integers(0, 39), st.integers(0, 39), st.sampled_from(["\t", ","]))
+def test_stray_quotes_never_lose_rows(opened, closed, separator):
+    rows = [('"' * (n == opened) + text + '"' * (n == closed), label) for n, (text, label) in enumerate(numbered(40))]
+    lines = ["text" + separator + "label", *map(separator.join, rows), "a last row with no label"]
+    Path("t.csv").write_text("\n".join(lines))
+    if separator == "," and opened != closed:
+        with pytest.raises(UserError, match="quote"):
+            dataset("t.csv")
+    else:
+        data = dataset("t.csv")
+        assert len(data.train) + len(data.val) == 41
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_a_quoted_text_may_span_lines(separator):
+    data = dataset(
+        write_table("t.csv", [(f"{text}, yes\nand more", y) for text, y in numbered(40)], delimiter=separator)
+    )
+    assert len(data.train) + len(data.val) == 40
+
+
+def test_a_model_that_classifies_its_last_token_is_padded_on_the_left(files):
+    config = transformers.XLNetConfig(vocab_size=20, d_model=16, n_layer=2, n_head=2, d_inner=32, initializer_range=0.5)
+    transformers.XLNetForSequenceClassification(config).save_pretrained(shutil.copytree(files / "bert", "xlnet"))
+    model = {"use": "transformers_text", "model": str(Path("xlnet").absolute())}
+    folder = kdforge.run(recipe(files, teacher=model, student=model)).folder
+    given, plain = (
+        ["bad", "the film was very very good"],
+        transformers.pipeline("text-classification", folder / "student"),
+    )
+    confidences = [row["confidence"] for row in kdforge.load(folder).predict(given)]
+    assert confidences == pytest.approx([plain(text)[0]["score"] for text in given], abs=1e-4)

@@ -1,19 +1,22 @@
 """`kdforge cache`: lists and clears what kdforge has stored."""
 
 import json
+import os
 import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from kdforge.cache_users import in_use_since
 from kdforge.console import Console
 from kdforge.errors import UserError, suggest
 from kdforge.files import cache_folder
 
 # Only these are kdforge's: KDFORGE_CACHE may name a folder that holds other things too.
 _WITH_ENTRIES = {"teacher": ("teacher outputs", "about.json"), "finetuned": ("fine-tuned teacher", "run.json")}
-_WHOLE = {"fitted": "fitted probes", "scans": "checked files", "downloads": "data sets"}
+_WHOLE = {"fitted": "fitted probes", "scans": "checked files", "downloads": "data sets", "trained": "exports' samples"}
 
 
 def cache(action: str = "list", entries: list[str] | None = None, as_json: bool = False) -> None:
@@ -26,11 +29,8 @@ def cache(action: str = "list", entries: list[str] | None = None, as_json: bool 
         if entry not in by_id:
             raise UserError(f'the cache has no entry "{entry}". {suggest(entry, by_id)}'.strip())
     chosen = {by_id[entry]: stored[by_id[entry]] for entry in entries or by_id}
-    total = f"{sum(row['bytes'] for row in chosen.values()) / 1e6:,.1f} MB"
     if action == "clear":
-        for path in chosen:
-            shutil.rmtree(path)
-        console.say(f"Cleared {total} from {cache_folder()}")
+        _clear(chosen, console)
         return
     rows = [
         [row["id"], row["kind"], row["model"], str(row["samples"] or ""), f"{row['bytes'] / 1e6:,.1f}", row["used"]]
@@ -38,7 +38,34 @@ def cache(action: str = "list", entries: list[str] | None = None, as_json: bool 
     ]
     if rows:
         console.table(["id", "kind", "model", "samples", "MB", "last used"], rows)
-    console.say(f"{total} in {cache_folder()}")
+    console.say(f"{_total(chosen.values())} in {cache_folder()}")
+
+
+def _clear(chosen: dict[Path, dict[str, Any]], console: Console) -> None:
+    since, cleared, kept = in_use_since(), [], []
+    for path, row in chosen.items():
+        if since is not None and (row["id"] in _WHOLE or _last_used(path) >= since - 1):
+            kept.append(row)
+        else:
+            shutil.rmtree(path)
+            cleared.append(row)
+    console.say(f"Cleared {_total(cleared)} from {cache_folder()}")
+    if kept:
+        console.say(f"Kept {_total(kept)} that a running job may be using: {', '.join(row['id'] for row in kept)}")
+
+
+def _total(rows: Iterable[dict[str, Any]]) -> str:
+    return f"{sum(row['bytes'] for row in rows) / 1e6:,.1f} MB"
+
+
+def _files(folder: Path) -> Iterator[os.stat_result]:
+    for file in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # a running job's draft
+            yield from [file.stat()] if file.is_file() else []
+
+
+def _last_used(folder: Path) -> float:
+    return max((file.st_mtime for file in _files(folder)), default=folder.stat().st_mtime)
 
 
 def _stored() -> dict[Path, dict[str, Any]]:
@@ -56,9 +83,7 @@ def _stored() -> dict[Path, dict[str, Any]]:
 
 
 def _row(folder: Path, name: str, kind: str, about: dict[str, Any]) -> dict[str, Any]:
-    files = [file.stat() for file in folder.rglob("*") if file.is_file()]
-    used = datetime.fromtimestamp(max((file.st_mtime for file in files), default=folder.stat().st_mtime))
-    size = sum(file.st_size for file in files)
+    used, size = datetime.fromtimestamp(_last_used(folder)), sum(file.st_size for file in _files(folder))
     return {
         "id": name,
         "kind": kind,

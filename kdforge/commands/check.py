@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from kdforge.commands.execute import explained
+from kdforge.commands.execute import store_root
+from kdforge.commands.failures import explained
 from kdforge.commands.run import PathLike
 from kdforge.console import Console, duration
 from kdforge.errors import in_file
-from kdforge.files import cache_folder
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Stage
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.feed import why_not_stored
+from kdforge.training.assembly import assemble
 from kdforge.training.balance import balance
 from kdforge.training.hardware import Hardware
-from kdforge.training.job import Job, assemble
+from kdforge.training.job import Job
 from kdforge.training.reads import Reads
 from kdforge.training.step import Batch, Step
 from kdforge.training.transforms import apply_transforms
@@ -31,8 +32,8 @@ _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
 def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
     resolved = load_recipe(recipe, data, set)
     hardware, console = Hardware(resolved.stages[0].train.precision, workers=0), Console()
-    with in_file(resolved.source), explained(), hardware.own_random_numbers():
-        job = assemble(resolved, hardware, console, cache_folder() / "teacher")
+    with in_file(resolved.source), explained(), hardware.own_random_numbers(), store_root(resolved, console) as store:
+        job = assemble(resolved, hardware, console, store)
         adaptation = fit_teacher(job, trial=True)
         shapes = {
             key: shape for reads in (*job.stage_reads, job.evaluation_reads) for key, shape in reads.shapes.items()

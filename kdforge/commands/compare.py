@@ -5,13 +5,17 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kdforge.commands.execute import contents_of, explained, resumable, store_root
+from kdforge.commands.execute import store_root
+from kdforge.commands.failures import explained, resumable
 from kdforge.commands.run import PathLike, Result, check_processes
 from kdforge.comparison.contender import Contender
+from kdforge.comparison.kept import keep, kept_entry
 from kdforge.comparison.outcome import Baseline, Entry, rows_of, table_of, verdict
 from kdforge.console import Console, duration
 from kdforge.errors import UserError, in_file
@@ -21,11 +25,13 @@ from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.report.comparison_report import write_comparison_report
 from kdforge.report.page import REPORT_FILE
+from kdforge.run_folder.contents import contents_of
 from kdforge.run_folder.folder import RunFolder
-from kdforge.run_folder.record import FORMAT, refuse_changed_contents, refuse_changed_recipe
+from kdforge.run_folder.record import FORMAT, first_format, read_json, refuse_changed_contents, refuse_changed_recipe
+from kdforge.training.assembly import assemble
 from kdforge.training.hardware import Hardware
-from kdforge.training.job import assemble
 from kdforge.training.signals import signals_raised
+from kdforge.user_code.trust import named_by_a_folder, record_as_own
 
 _MOST_SEEDS = 1000
 
@@ -68,41 +74,46 @@ def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, proce
     if "LOCAL_RANK" in os.environ:
         raise UserError("a comparison starts its own processes. Give it --processes, and no launcher.")
     check_processes(processes)
-    started, console, contenders = time.monotonic(), Console(quiet), []
+    started, console = time.monotonic(), Console(quiet)
+    record = read_json(Path(out, "comparison.json")) if out else None
+    kept = _earlier_entries(Path(out or ""), record, recipes)
     with ExitStack() as stack:
         stack.enter_context(signals_raised())
-        for name, recipe in recipes.items():
-            hardware = Hardware(recipe.stages[0].train.precision, recipe.stages[0].train.workers)
-            stack.enter_context(hardware.own_random_numbers())
-            with in_file(recipe.source), explained():
-                job = assemble(recipe, hardware, console, stack.enter_context(store_root(recipe)))
-                stack.callback(job.close)
-                contenders.append(Contender(name, job, seeds, processes, quiet))
-                contenders[-1].check()
-                _refuse_other_validation(contenders[0], contenders[-1])
-        tables = {name: recipe.to_table() for name, recipe in recipes.items()}
+        begin = partial(_contender, stack, console, processes=processes, quiet=quiet, first_format=first_format(record))
+        contenders = [begin(name, recipe, seeds) for name, recipe in recipes.items()]
+        for name in (name for name, entry in kept.items() if entry is None):  # format 1 kept no scores
+            with named_by_a_folder(trust_code=False):
+                finished = len(list(Path(out or "", name).glob("seed-*/result.json")))
+                contenders.append(begin(name, load_recipe((record or {})["recipes"][name]), finished))
+        earlier = {name: entry for name, entry in kept.items() if entry}
+        _refuse_other_validation({e.name: e.validation for e in contenders} | {n: e[1] for n, e in earlier.items()})
+        tables = {each.name: each.job.recipe.to_table() for each in contenders}
         contents = {each.name: contents_of(each.job) for each in contenders}
         # Named by what is compared, so that the same command finds it again.
         path = Path(out or f"runs/compare-{next(iter(recipes))}-{digest(json.dumps([tables, contents]))[:8]}")
-        folder = stack.enter_context(RunFolder.claim(path, hardware, resume=True, kind="comparison"))
-        _record(folder, tables, contents, seeds)
+        first = contenders[0].job
+        folder = stack.enter_context(RunFolder.claim(path, first.hardware, resume=True, kind="comparison"))
+        record = _record(folder, contenders, tables, contents, list(recipes))
         with resumable(path), explained():
-            entries = _entries(contenders, path)
-            task, rows = contenders[0].job.task, rows_of(entries)
+            entries = _entries(contenders, [entry for entry, _ in earlier.values()], path, record["baselines"])
+            entries.sort(key=lambda entry: list(record["recipes"]).index(entry.name))
+            task, rows = first.task, rows_of(entries)
             result: dict[str, Any] = {
                 "format": FORMAT,
                 "verdict": verdict(task, entries),
                 "score": task.score,
                 "seeds": seeds,
                 "samples": {"val": len(entries[0].trials[0].student)},
+                "findings": list(first.data.findings),
                 "rows": [row.to_record() for row in rows],
                 "baselines": {
                     e.baseline.name: {"chosen": e.baseline.setting, "tried": e.baseline.tried} for e in entries
                 },
-                "hardware": hardware.describe(),
+                "hardware": first.hardware.describe(),
             }
             if reported := any(recipe.report for recipe in recipes.values()):
-                write_comparison_report(path, task, result["verdict"], entries, rows, tables)
+                listed = {entry.name: record["recipes"][entry.name] for entry in entries}
+                write_comparison_report(path, task, result, entries, rows, listed)
             folder.write("result.json", result)
     console.table(*table_of(task, rows))
     console.say(result["verdict"])
@@ -111,34 +122,75 @@ def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, proce
     return Result(path, result)
 
 
-def _refuse_other_validation(first: Contender, other: Contender) -> None:
-    ours, theirs = first.job.data, other.job.data
-    if ours.val.fingerprint != theirs.val.fingerprint or ours.classes != theirs.classes:
-        message = f"{other.name} is validated on other samples than {first.name}. Give all recipes the same [data]."
-        raise UserError(message, "data")
+def _contender(stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, **options: Any) -> Contender:
+    hardware = Hardware(recipe.stages[0].train.precision, recipe.stages[0].train.workers)
+    stack.enter_context(hardware.own_random_numbers())
+    with in_file(recipe.source), explained():
+        store = stack.enter_context(store_root(recipe, console))
+        job = assemble(recipe, hardware, console, store, first_format=options["first_format"])
+        stack.callback(job.close)
+        contender = Contender(name, job, seeds, **options)
+        contender.check()
+    return contender
 
 
-def _record(folder: RunFolder, tables: dict[str, Any], contents: dict[str, Any], seeds: int) -> None:
+def _earlier_entries(
+    folder: Path, record: dict[str, Any] | None, recipes: dict[str, Recipe]
+) -> dict[str, tuple[Entry, str] | None]:
+    """Of the other recipes that have finished runs in the folder."""
+    others = (name for name in (record or {}).get("recipes", ()) if name not in recipes)
+    return {name: kept_entry(folder, name) for name in others if (folder / name / "seed-0/result.json").exists()}
+
+
+def _refuse_other_validation(validations: dict[str, str]) -> None:
+    first, *others = validations
+    if other := next((name for name in others if validations[name] != validations[first]), None):
+        advice = "Give all recipes the same [data], and list in `trained_before` the runs that any starts from."
+        raise UserError(f"{other} is validated on other samples than {first}. {advice}", "data")
+
+
+def _record(
+    folder: RunFolder, contenders: list[Contender], tables: dict[str, Any], contents: dict[str, Any], named: list[str]
+) -> dict[str, Any]:
     """Recipes and seeds may be added to a comparison, but one that has begun can't change."""
     before = folder.read("comparison.json") or {"recipes": {}, "contents": {}}
     for name in tables.keys() & before["recipes"].keys():
         with in_file(name):
             refuse_changed_recipe(as_resolved_today(before["recipes"][name]), tables[name])
             refuse_changed_contents(before["contents"][name], contents[name])
-    every = {"recipes": before["recipes"] | tables, "contents": before["contents"] | contents}
-    folder.write("comparison.json", {"seeds": seeds, "compared": list(tables), **every})
+    record_as_own(code for each in contenders for code in each.job.all_code())
+    record = {
+        "first_format": contenders[0].first_format,
+        "seeds": contenders[0].seeds,
+        "compared": named,
+        "recipes": before["recipes"] | tables,
+        "contents": before["contents"] | contents,
+        "baselines": {each.name: each.baseline_folder(folder.path) for each in contenders}
+        | before.get("baselines", {}),
+    }
+    folder.write("comparison.json", record)
+    return record
 
 
-def _entries(contenders: list[Contender], folder: Path) -> list[Entry]:
-    keys = [contender.baseline_key for contender in contenders]
-    baselines: dict[str, Baseline] = {}
+def _entries(contenders: list[Contender], earlier: list[Entry], folder: Path, places: dict[str, str]) -> list[Entry]:
+    """`places` names each recipe's baseline's folder."""
+    is_shared = len({places[each.name] for each in contenders} | {places[each.name] for each in earlier}) == 1
     for contender in contenders:  # all first: a teacher can turn out to be a mistake
         with in_file(contender.job.recipe.source):
             contender.fit_teacher()
-    entries = []
-    for contender, key in zip(contenders, keys, strict=True):
-        if key not in baselines:
-            name = "baseline" if keys.count(key) == len(keys) else f"baseline of {contender.name}"
-            baselines[key] = contender.baseline(name, folder / f"baseline-{key}")
-        entries.append(contender.entry(baselines[key], folder / contender.name))
-    return entries
+    baselines: dict[str, Baseline] = {}
+    entries = list(earlier)
+    for contender in sorted(contenders, key=lambda each: -each.seeds):
+        if (place := places[contender.name]) not in baselines:
+            baselines[place] = contender.baseline(_baseline_name(contender.name, is_shared), folder / place)
+        entries.append(contender.entry(baselines[place], folder / contender.name))
+        keep(entries[-1], folder, contender.validation)
+    for entry in earlier:  # each baseline stands once, with the most seeds that it has
+        known = baselines.get(places[entry.name])
+        if not known or len(entry.baseline.trials) > len(known.trials):
+            baselines[places[entry.name]] = replace(entry.baseline, name=_baseline_name(entry.name, is_shared))
+    return [replace(entry, baseline=baselines[places[entry.name]]) for entry in entries]
+
+
+def _baseline_name(recipe: str, is_shared: bool) -> str:
+    return "baseline" if is_shared else f"baseline of {recipe}"

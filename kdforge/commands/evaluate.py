@@ -4,7 +4,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from kdforge.commands.execute import explained
+from kdforge.commands.failures import explained
 from kdforge.commands.finished import open_student, scoring_job
 from kdforge.commands.run import PathLike
 from kdforge.commands.summary import show_metrics
@@ -12,18 +12,28 @@ from kdforge.console import Console
 from kdforge.errors import UserError
 from kdforge.run_folder.record import FORMAT
 from kdforge.training.evaluation import Evaluation
+from kdforge.user_code.trust import named_by_a_folder
+
+_SAMPLES = {"holdout": "held-out samples", "all": "samples"}
 
 
-def evaluate(folder: PathLike, data: PathLike | None = None, as_json: bool = False) -> None:
+def evaluate(
+    folder: PathLike, data: PathLike | None = None, split: str = "", as_json: bool = False, trust_code: bool = False
+) -> None:
     """On the run's own validation set, or on `data`. The teacher isn't loaded, so its metrics aren't repeated."""
     console = Console()
-    student, _, classes = open_student(Path(folder), console)
-    with closing(scoring_job(Path(folder), student, classes, data, console)) as job, explained():
-        metrics = Evaluation(job)(final=True)
+    with named_by_a_folder(trust_code), explained():
+        student, _, classes = open_student(Path(folder), console)
+        with closing(scoring_job(Path(folder), student, classes, data, console, split=split)) as job:
+            metrics, scored = Evaluation(job)(final=True), job.data
     if not metrics:
         raise UserError("there is nothing to measure without the teacher: the data has no labels.")
     if as_json:
-        print(json.dumps({"format": FORMAT, "samples": {"val": len(job.data.val)}, "metrics": metrics}, indent=2))
+        about = {"split": scored.val_name, "left_out": dict(scored.left_out), "findings": scored.findings}
+        print(
+            json.dumps({"format": FORMAT, "samples": {"val": len(scored.val)}, **about, "metrics": metrics}, indent=2)
+        )
     else:
         show_metrics(console, {"student": student.describe()}, metrics)
-        console.say(f"Measured on {len(job.data.val):,} samples.")
+        samples = _SAMPLES.get(scored.val_name, f"samples of the {scored.val_name} split")
+        console.say(" ".join([f"Measured on {len(scored.val):,} {samples}.", *scored.findings]))

@@ -1,8 +1,6 @@
 """What each process of a run does, from the recipe to the result."""
 
-import errno
 import platform
-import shlex
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,31 +10,39 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-
+from kdforge.cache_users import using_cache
+from kdforge.commands.failures import explained, resumable
 from kdforge.commands.run import PathLike
 from kdforge.commands.summary import say_finished, show_result
 from kdforge.comparison.audition import after_audition, audition
 from kdforge.console import Console
 from kdforge.deploy.recording import export_run
-from kdforge.errors import Interrupted, RunError, UserError, in_file, under
-from kdforge.files import cache_folder, digest
+from kdforge.errors import UserError, in_file, under
+from kdforge.files import cache_folder
 from kdforge.measure.scores import Scores
 from kdforge.recipe.load import as_resolved_today, load_recipe
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.report.run_report import write_run_report
+from kdforge.run_folder.contents import contents_of
 from kdforge.run_folder.folder import RunFolder, new_folder
-from kdforge.run_folder.record import FORMAT, awaits_export, refuse_changed_contents, refuse_changed_recipe
+from kdforge.run_folder.record import (
+    FORMAT,
+    awaits_export,
+    first_format,
+    refuse_changed_contents,
+    refuse_changed_recipe,
+)
 from kdforge.run_folder.student import load_student, origin_of
 from kdforge.teacher.adaptation import fit_teacher
-from kdforge.teacher.frozen import weights_digest
+from kdforge.training.assembly import assemble
 from kdforge.training.evaluation import Evaluation, calibrate_student
 from kdforge.training.hardware import Hardware
-from kdforge.training.job import Job, assemble
+from kdforge.training.job import Job
 from kdforge.training.loop import train
 from kdforge.training.signals import signals_raised
+from kdforge.training.unseen import trained_on
+from kdforge.user_code.trust import named_by_a_folder, record_as_own
 
 _PACKAGES = ("kdforge", "torch", "accelerate", "numpy")
 
@@ -49,14 +55,20 @@ def execute(
     data: PathLike | None = None,
     overrides: Overrides = (),
     summary: bool = True,
+    trust_code: bool | None = None,
+    new_format: int = FORMAT,
 ) -> tuple[Path, dict[str, Any]]:
-    """Without `summary`, the run is a part of something else, which says how it ended and how to continue."""
+    """Without `summary`, the run is a part of something else, which says how it ended and how to continue.
+
+    `trust_code` is set where the recipe comes from a run's folder. A new run splits its data as `new_format` does.
+    """
     started = time.monotonic()
-    resolved = load_recipe(recipe, data, overrides)
-    settings = resolved.stages[0].train
-    hardware = Hardware(settings.precision, settings.workers)
-    quiet = quiet or not hardware.is_main
     with ExitStack() as stack:
+        stack.enter_context(nullcontext() if trust_code is None else named_by_a_folder(trust_code))
+        resolved = load_recipe(recipe, data, overrides)
+        settings = resolved.stages[0].train
+        hardware = Hardware(settings.precision, settings.workers)
+        quiet = quiet or not hardware.is_main
         stack.enter_context(signals_raised())
         stack.enter_context(hardware.own_random_numbers())
         folder = None
@@ -72,19 +84,21 @@ def execute(
                 return folder.path, finished
             hardware.precision = record["precision"]
 
-        store = stack.enter_context(store_root(resolved))
+        console, began = Console(quiet), first_format(record) if record else new_format
+        store = stack.enter_context(store_root(resolved, console))
         with in_file(resolved.source), explained():
-            job = assemble(resolved, hardware, Console(quiet), store, record and record.get("choices", {}))
+            job = assemble(resolved, hardware, console, store, record and record.get("choices", {}), began)
         stack.callback(job.close)
         contents = contents_of(job)
         if record:
             refuse_changed_contents(record["contents"], contents)
+        record_as_own(job.all_code())
         if folder is None:
             path = hardware.on_main(lambda: new_folder(Path(resolved.source).stem))
             folder = stack.enter_context(RunFolder.claim(path, hardware, resume=False))
         with resumable(folder.path) if summary else nullcontext(), in_file(resolved.source), explained():
             begun = {"contents": contents, "precision": hardware.precision, "choices": job.choices.made}
-            folder.describe({"recipe": resolved.to_table(), **begun})
+            folder.describe({"recipe": resolved.to_table(), "first_format": began, **begun})
             folder.write_recipe(resolved.to_table())
             try:
                 result = finished or _distil(job, folder, started)
@@ -116,7 +130,8 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     scores, reporters = Scores(job.task), job.reporters()
     metrics = Evaluation(job)(final=True, observers=[scores, *reporters]) | calibrated
     folder.log({"step": position.step, "epoch": position.epoch, "final": True, **metrics})
-    folder.save_student(job.student, origin_of(job.student, job.recipe, job.data, position.choices))
+    origin = origin_of(job.student, job.recipe, job.data, position.choices, job.code["student"], trained_on(job))
+    folder.save_student(job.student, origin)
     settings = job.recipe.stages[-1].train
     models: dict[str, Any] = {"teacher": job.teacher, "student": job.student}
     result = {
@@ -124,6 +139,8 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
         "task": job.recipe.task.use,
         "classes": job.data.classes,
         "samples": {"train": len(job.split), "labelled": int(job.split.labelled.sum()), "val": len(job.data.val)},
+        "left_out": dict(job.data.left_out),
+        "findings": list(job.data.findings),
         "metrics": metrics,
         "models": {role: model.describe()["model"] for role, model in models.items() if model is not None},
         "scores": job.hardware.on_main(lambda: {role: scores.mean(role) for role in models}),
@@ -134,6 +151,7 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
             "choice": "best" if position.best_epoch else "last",
             "epoch": position.best_epoch or position.epoch,
             "by": settings.select,
+            "withheld": len(job.withheld),
             "averaged": bool(settings.ema),
         },
         "epochs": position.epoch,
@@ -157,51 +175,13 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
 
 
 @contextmanager
-def store_root(recipe: Recipe) -> Iterator[Path]:
-    """With `cache = false`, what the probe and the evaluations store lasts only as long as the run."""
-    if recipe.teaching.cache is False:
+def store_root(recipe: Recipe, console: Console) -> Iterator[Path]:
+    """With `cache = false`, or a cache that can't be written to, what is stored lasts only as long as the run."""
+    with using_cache() as is_writable:
+        if is_writable and recipe.teaching.cache is not False:
+            yield cache_folder() / "teacher"
+            return
+        if recipe.teacher and not is_writable:
+            console.note(f"Can't write to {cache_folder()}, so the teacher's outputs are kept for this run only.")
         with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
             yield Path(scratch, "teacher")
-    else:
-        yield cache_folder() / "teacher"
-
-
-def contents_of(job: Job) -> dict[str, str]:
-    """Hashes of what the recipe only points at."""
-    recipe: Recipe = job.recipe
-    contents = job.data.contents() | {"classes": digest(job.data.classes)}
-    contents |= {f"the plugin {file}": digest(file.read_bytes()) for file in recipe.plugins}
-    contents["the student's layers"] = digest([(name, t.shape) for name, t in job.student.state_dict().items()])
-    return contents | {"the teacher's weights": digest([weights_digest(frozen.model) for frozen in job.frozen])}
-
-
-@contextmanager
-def resumable(path: Path) -> Iterator[None]:
-    command = f"Continue with: kdforge resume {shlex.quote(str(path))}"
-    try:
-        yield
-    except Interrupted as stop:
-        raise Interrupted(f"Stopped. {command}", stop.exit_code) from None
-    except RunError as error:
-        raise (RunError(f"{error} {command}") if error.resumable else error) from error.__cause__
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """Turn the failures that a machine's limits cause into words that name the fix."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            advice = "Set train.micro_batch, or lower it: the losses still see the whole batch."
-            raise RunError(f"out of memory. {advice}", resumable=True) from error
-        raise
-    except ValueError as error:
-        if "more than 1 value per channel" in str(error):
-            message = "batch norm got a single sample. Give each process and each train.micro_batch two or more."
-            raise UserError(message, "train.batch_size") from error
-        raise
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, SafetensorError) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise RunError(f"can't write to disk: {error}. The last checkpoint is whole.", resumable=True) from error
-        raise

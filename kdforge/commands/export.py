@@ -3,6 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
+from kdforge.commands.failures import explained
 from kdforge.commands.finished import scoring_job
 from kdforge.commands.run import PathLike
 from kdforge.console import Console
@@ -10,6 +11,7 @@ from kdforge.deploy.recording import export_run
 from kdforge.recipe.options import validate
 from kdforge.recipe.schema import Export
 from kdforge.run_folder.student import load_student
+from kdforge.user_code.trust import named_by_a_folder
 
 
 def export(
@@ -22,12 +24,17 @@ def export(
     data: PathLike | None = None,
     out: PathLike | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
 ) -> Path:
     """Write a finished run's student as one checked file, as `kdforge export` does. Returns its path."""
     settings = Export(
         **validate(Export, {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop})
     )
     console, path = Console(quiet), Path(folder)
-    student, _, classes = load_student(path, console)
-    with closing(scoring_job(path, student, classes, data, console, with_training=int8 or student.quantised)) as job:
-        return export_run(job, settings, path, None if out is None else Path(out))
+    with named_by_a_folder(trust_code), explained():
+        student, _, classes = load_student(path, console)
+        job = scoring_job(
+            path, student, classes, data, console, must_score=False, with_training=int8 or student.quantised
+        )
+        with closing(job):
+            return export_run(job, settings, path, None if out is None else Path(out))

@@ -6,8 +6,8 @@ from kdforge.errors import in_file
 from kdforge.files import cache_folder
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.training.assembly import assemble
 from kdforge.training.hardware import Hardware
-from kdforge.training.job import assemble
 
 
 def fetch(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:

@@ -9,15 +9,17 @@ import tomli_w
 
 from kdforge.commands.run import PathLike
 from kdforge.console import Console
+from kdforge.files import expanded
 from kdforge.parts.data import DataContext
 from kdforge.recipe.options import options_of
 from kdforge.recipe.resolve import Resolver
-from kdforge.recipe.source import Overrides, read_source
+from kdforge.recipe.source import Overrides, read_source, refuse_undecodable
 from kdforge.training.hardware import Hardware
 
 
 def init(data: PathLike, set: Overrides = (), teacher: str | None = None, student: str | None = None) -> None:
-    console, path = Console(), Path(data).expanduser()
+    console, path = Console(), expanded(data)
+    refuse_undecodable(str(path.absolute()))
     resolver = Resolver(read_source({}, set))
     resolver.head()
     for key in resolver.source.overridden:

@@ -27,11 +27,11 @@ _BATCH = {"cpu": 32, "cuda": 128}
 class Predictor:
     """A saved student. It runs in float32, on a GPU if there is one."""
 
-    def __init__(self, folder: PathLike, console: Console) -> None:
+    def __init__(self, folder: PathLike, console: Console, trust_code: bool) -> None:
         self._console = console
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with torch.random.fork_rng(devices=[]):
-            self.student, self.task, self.classes = open_student(Path(folder), console)
+            self.student, self.task, self.classes = open_student(Path(folder), console, trust_code)
         self.student.to(self._device)
 
     def predict(self, items: Any) -> list[dict[str, Any]]:
@@ -54,6 +54,8 @@ class Predictor:
         is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike)
         names, split = self.task.to_predict(list(items) if is_many else [items])
         loader, forms, problems = Loader(split, self._device, workers=0), [self.student.input_form], Problems()
+        for sentence in split.findings(forms[0]):
+            self._console.note(sentence)
         with self._console.progress("Predicting", len(split)) as meter:
             for rows in in_chunks(np.arange(len(split)), self.task.predicts_at_once or _BATCH[self._device.type]):
                 try:
@@ -70,15 +72,17 @@ class Predictor:
                 meter.advance(len(rows))
 
 
-def load(folder: PathLike) -> Predictor:
+def load(folder: PathLike, *, trust_code: bool = False) -> Predictor:
     """The student of a finished run, or an exported `.onnx` file, ready to `predict`."""
-    return Predictor(folder, Console(quiet=True))
+    return Predictor(folder, Console(quiet=True), trust_code)
 
 
-def predict(folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None) -> None:
+def predict(
+    folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None, trust_code: bool = False
+) -> None:
     console = Console()
     keep_freed_memory()
-    predictor = Predictor(folder, console)
+    predictor = Predictor(folder, console, trust_code)
     task = predictor.task
     if out is not None and Path(out).exists() and not (task.files_folder and Path(out).is_dir()):
         raise UserError(f"{out} already exists. Name a {'folder' if task.files_folder else 'new file'}.")

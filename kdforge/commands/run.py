@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from kdforge.errors import UserError
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.run_folder.record import awaits_export, read_json
+from kdforge.user_code.trust import named_by_a_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -62,14 +65,21 @@ def start(processes: int, **arguments: Any) -> Result:
 
 
 def resume(
-    folder: PathLike, *, data: PathLike | None = None, set: Overrides = (), processes: int = 1, quiet: bool = False
+    folder: PathLike,
+    *,
+    data: PathLike | None = None,
+    set: Overrides = (),
+    processes: int = 1,
+    quiet: bool = False,
+    trust_code: bool = False,
 ) -> Result:
     """Continue a run or a comparison, as `kdforge resume` does. `data` says where the data has moved."""
     path = Path(folder)
     if comparison := read_json(path / "comparison.json"):
         from kdforge.commands.compare import resume_comparison
 
-        return resume_comparison(path, comparison, data, set, processes, quiet)
+        with named_by_a_folder(trust_code):
+            return resume_comparison(path, comparison, data, set, processes, quiet)
     if (finished := read_json(path / "result.json")) and not awaits_export(path):
         from kdforge.commands.summary import say_finished
 
@@ -78,6 +88,11 @@ def resume(
     record = read_json(path / "run.json")
     if record is None or "recipe" not in record:
         raise UserError(f"{path} holds no run to continue. Start one with `kdforge run`.")
-    # A run killed in its first moments has its recipe in the record alone.
-    recipe = path / "recipe.toml" if (path / "recipe.toml").exists() else record["recipe"]
-    return run(recipe, data=data, set=set, out=path, processes=processes, resume=True, quiet=quiet)
+    # The user may have edited the file. One that is missing or cut short says nothing that the record doesn't.
+    written = (path / "recipe.toml").read_bytes() if (path / "recipe.toml").exists() else b""
+    recipe = (
+        record["recipe"] if tomli_w.dumps(record["recipe"]).encode()[:-1].startswith(written) else path / "recipe.toml"
+    )
+    check_processes(processes)
+    changes = {"data": data, "overrides": set}
+    return start(processes, recipe=recipe, **changes, out=path, resume=True, quiet=quiet, trust_code=trust_code)

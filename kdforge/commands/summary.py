@@ -26,7 +26,10 @@ def show_result(job: Job, result: dict[str, Any], student: Path) -> None:
         job.console.say(result["audition"]["finding"])
     saved, samples = result["saved"], result["samples"]["val"]
     job.console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
-    which = f"the best by {saved['by']} on those samples, epoch" if saved["choice"] == "best" else "the last epoch,"
+    for finding in result["findings"]:
+        job.console.say(finding)
+    chosen_on = f"{saved['withheld']:,} withheld training samples" if saved["withheld"] else "the validation samples"
+    which = f"the best by {saved['by']} on {chosen_on}, epoch" if saved["choice"] == "best" else "the last epoch,"
     job.console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
     if job.recipe.report:
         job.console.say(f"The report is {student.with_name(REPORT_FILE)}")

@@ -17,9 +17,9 @@ from kdforge.teacher.feed import present
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.job import Job
 from kdforge.training.loop import train
+from kdforge.training.unseen import withhold
 
-_WITHHELD_SHARE, _MOST_WITHHELD = 0.2, 2000
-_MOST_REFITTED = 20_000
+_WITHHELD_SHARE, _MOST_REFITTED = 0.2, 20_000
 
 
 def audition(job: Job) -> dict[str, Any]:
@@ -28,12 +28,13 @@ def audition(job: Job) -> dict[str, Any]:
     if not (job.teacher and recipe.teacher and recipe.teaching.audition):
         return {}
     optional = optional_terms(job)
-    count = min(max(2, int(_WITHHELD_SHARE * len(labelled))), _MOST_WITHHELD) if optional else 0
-    if len(labelled) - count < max(2, hardware.world):
+    # If it will choose, it may not look at the samples that the run reports on.
+    rows = withhold(job.split, _WITHHELD_SHARE) if optional else labelled[:0]
+    if len(labelled) - len(rows) < max(2, hardware.world):
         return {}
-    if optional:  # it will choose, and so may not look at the samples that the run reports on
-        rows = np.sort(np.random.default_rng(0).permutation(labelled)[:count])
-        job = replace(job, withheld=rows, teacher=job.teacher.unaware_of(rows, Adaptation(job)))
+    job = replace(
+        job, withheld=rows, teacher=job.teacher.unaware_of(rows, Adaptation(job)) if optional else job.teacher
+    )
 
     steps, scores = _short_run(job, [], "The student alone")
     alone, teacher = hardware.on_main(lambda: (scores.of("student"), scores.of("teacher")))
@@ -41,7 +42,7 @@ def audition(job: Job) -> dict[str, Any]:
         return {}
     record: dict[str, Any] = {"steps": steps, "student": float(alone.mean()), "teacher": float(teacher.mean())}
     figures = f"{shown(job.task, teacher.mean())} against {shown(job.task, alone.mean())} after {steps:,} steps"
-    figures += f", on {count:,} withheld training samples" if optional else ""
+    figures += f", on {len(rows):,} withheld training samples" if optional else ""
     if teacher.mean() > alone.mean():
         finding = f"The teacher is ahead of a short run of the student alone ({figures})."
         job.console.note(finding)
@@ -121,7 +122,8 @@ def _short_run(job: Job, terms: list[Term], title: str) -> tuple[int, Scores]:
         learned = np.setdiff1d(np.flatnonzero(job.split.labelled), job.withheld)
         student.refit_head(job.split.unmixed(), np.random.default_rng(0).permutation(learned)[:_MOST_REFITTED])
     scores = Scores(job.task)
-    Evaluation(trial)(observers=[scores])
+    evaluation = Evaluation(trial, job.split.unmixed(), job.withheld) if len(job.withheld) else Evaluation(trial)
+    evaluation(observers=[scores])
     return trial.length(stage)[1], scores
 
 

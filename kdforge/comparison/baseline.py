@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kdforge.recipe.load import supervised_term
 from kdforge.recipe.schema import Stage, Table, Term
+from kdforge.run_folder.trained import students_named_in
 from kdforge.training.job import Job
 
 _MOST_RATES = 5
@@ -15,6 +16,8 @@ def baseline_tables(job: Job) -> list[Table]:
     """One for each augmentation that the baseline may choose."""
     stages = [stage_alone(job, stage) for stage in job.recipe.stages]
     tables = replace(job.recipe, views=None, teacher=None, stages=stages, export=None).to_table()
+    # What an earlier run's teacher trained on decides the holdout, which must be the same without it.
+    tables["trained_before"] += map(str, students_named_in({"teacher": job.recipe.to_table().get("teacher")}))
     tables["evaluator"] = {name: {} for name in job.task.evaluators}
     return [tables | {"augment": augment} for augment in job.task.baseline_augmentations(tables["augment"])]
 

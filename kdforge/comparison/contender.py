@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from kdforge.comparison.outcome import Baseline, Entry, Trial
 from kdforge.errors import Diverged, UserError
 from kdforge.files import digest
 from kdforge.measure.scores import Scores, shown
+from kdforge.recipe.load import as_resolved_today
 from kdforge.recipe.schema import Table
+from kdforge.run_folder.contents import student_identity
+from kdforge.run_folder.record import read_json, refuse_changed_recipe
 from kdforge.run_folder.student import load_student
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.training.evaluation import Evaluation
@@ -31,6 +35,7 @@ class Contender:
     seeds: int
     processes: int
     quiet: bool
+    first_format: int
     _teacher_seconds: float = 0.0
 
     def check(self) -> None:
@@ -44,10 +49,21 @@ class Contender:
             raise UserError(f'the task "{job.recipe.task.use}" gives this student no score to compare.', "data")
 
     @property
-    def baseline_key(self) -> str:
-        """The same for recipes that can share a baseline, wherever their data lies."""
-        tables = [each | {"data": each["data"] | {"path": ""}} for each in baseline_tables(self.job)]
-        return digest(json.dumps(tables, sort_keys=True), self.job.data.contents())[:8]
+    def validation(self) -> str:
+        """A hash of the samples that it is scored on."""
+        data = self.job.data
+        return digest([value for name, value in data.contents().items() if "validation" in name], data.classes)
+
+    def baseline_folder(self, comparison: Path) -> str:
+        """The same name for recipes that can share a baseline, wherever their data lies."""
+        variants = baseline_tables(self.job)
+        for run in comparison.glob("baseline-*/*/run.json") if self.first_format == 1 else ():  # named another way
+            with suppress(UserError):
+                refuse_changed_recipe(as_resolved_today((read_json(run) or {})["recipe"]), variants[0])
+                return run.parent.parent.name
+        tables = [each | {"data": each["data"] | {"path": ""}} for each in variants]
+        key = digest(json.dumps(tables, sort_keys=True), self.job.data.contents(), student_identity(self.job))
+        return f"baseline-{key[:8]}"
 
     def fit_teacher(self) -> None:
         started = time.monotonic()
@@ -108,7 +124,15 @@ class Contender:
     def _trial(self, tables: Table, seed: int, folder: Path, title: str) -> Trial:
         self.job.console.note(f"== {title}, seed {seed + 1} of {self.seeds}")
         tables = tables | {"seed": tables["seed"] + seed}
-        result = start(self.processes, recipe=tables, out=folder, resume=True, quiet=self.quiet, summary=False)
+        result = start(
+            self.processes,
+            recipe=tables,
+            out=folder,
+            resume=True,
+            quiet=self.quiet,
+            summary=False,
+            new_format=self.first_format,
+        )
         return self._scored(result.folder, result.record)
 
     def _scored(self, folder: Path, record: Table) -> Trial:

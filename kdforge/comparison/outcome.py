@@ -47,7 +47,8 @@ class Entry:
 
     @property
     def gain(self) -> Difference:
-        return paired_difference(_stacked(self.trials), _stacked(self.baseline.trials))
+        seeds = min(len(self.trials), len(self.baseline.trials))
+        return paired_difference(_stacked(self.trials[:seeds]), _stacked(self.baseline.trials[:seeds]))
 
     @property
     def lead(self) -> Difference | None:
@@ -136,16 +137,18 @@ def _interval(task: Task, difference: Difference) -> str:
 
 
 def best_of(entries: list[Entry]) -> Entry:
-    return max(entries, key=lambda entry: (entry.gain.low > 0, entry.gain.mean))
+    return max(entries, key=lambda entry: (len(entry.trials) > 1 and entry.gain.low > 0, entry.gain.mean))
 
 
 def verdict(task: Task, entries: list[Entry]) -> str:
     best = best_of(entries)
     gain, lead = best.gain, best.lead
-    caveat = "; one seed, so training's own noise is not counted" if len(best.trials) == 1 else ""
     size = f"{shown(task, abs(gain.mean))} {task.score_unit}".rstrip()
     side = "above" if gain.mean >= 0 else "below"
-    figures = f"{best.name} is {size} {side} the student alone (95% interval {_interval(task, gain)}{caveat})"
+    figures = f"{best.name} is {size} {side} the student alone (95% interval {_interval(task, gain)})"
+    if len(best.trials) == 1:
+        advice = f" The teacher is no better than the student alone: {best.advice}." if lead and lead.mean <= 0 else ""
+        return f"With one seed, {figures}. That leaves out training's own noise: a verdict needs more seeds.{advice}"
     if gain.low > 0:
         return f"Distillation helped: {figures}."
     finding = "Distillation hurt" if gain.high < 0 else "There is no measurable gain"

@@ -23,6 +23,7 @@ from kdforge.parts.outputs import Outputs
 from kdforge.recipe.options import plain
 from kdforge.recipe.schema import Export
 from kdforge.run_folder.record import FORMAT
+from kdforge.run_folder.trained import remember
 from kdforge.views.loader import Loader
 from kdforge.views.order import in_chunks
 
@@ -51,7 +52,9 @@ def export_student(job: Job, settings: Export, target: Path) -> list[dict[str, A
     """Write `target`. Returns the figures of each file that was made: an int8 one follows its float one."""
     check_export(job, settings)
     student = copy.deepcopy(job.student).cpu().eval()  # a GPU's convolutions are less exact than the check
+    trained = (student.origin and student.origin.trained) or job.inherited
     about, rows = _about(job, student, settings.embedding), []
+    about["trained"] = remember(trained)
     reference = _answers(job, student, about["outputs"], "Running the student")
     with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
         job.console.note(f"Exporting to {settings.format}")
@@ -61,7 +64,7 @@ def export_student(job: Job, settings: Export, target: Path) -> list[dict[str, A
             answers = _answers(job, exported, about["outputs"], f"Checking {kind}")
             if not (student.quantised and kind == "onnx"):  # which doesn't round, and is only a step on the way
                 _refuse_disagreement(job, reference, answers, settings, student.quantised or kind == "onnx int8")
-            score = None if answers.scores is None else float(answers.scores.mean())
+            score = float(answers.scores.mean()) if job.may_score and answers.scores is not None else None
             rows.append(
                 {"kind": kind, "bytes": file.stat().st_size, "latency_ms": _latency(job, exported), "score": score}
             )

@@ -54,7 +54,7 @@ def open_onnx(path: Path, task: Task | None = None) -> tuple[Exported, Task, lis
         raise UserError(f"{path} was not exported by kdforge, so its classes and preprocessing are unknown.")
     refuse_newer(int(metadata["kdforge_format"]), path)
     about = {key: json.loads(metadata[key]) for key in ("task", "classes", "preprocessing", "outputs", "parameters")}
-    about["facts"] = json.loads(metadata.get("facts", "{}"))
+    about |= {"facts": json.loads(metadata.get("facts", "{}")), "trained": json.loads(metadata.get("trained", '""'))}
     if task is None:
         factory = Registry().find("task", about["task"]).load()
         task = Part("", about["task"], factory, {}).build(about["facts"])

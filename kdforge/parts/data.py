@@ -8,10 +8,14 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kdforge.console import Console
+from kdforge.files import digest
+from kdforge.parts.hashes import SampleHashes
 from kdforge.parts.outputs import Targets
+from kdforge.run_folder.record import FORMAT
 
 Facts = Mapping[str, Any]
 
@@ -20,12 +24,20 @@ Facts = Mapping[str, Any]
 class DataContext:
     """`scored_classes` is set when a finished run is scored: number the labels by it, and only `val` is needed.
 
-    `scoring_everything` says that the data is not the run's own, so nothing in it needs to be held out.
+    scoring_everything: the data is not the run's own, so nothing in it needs to be held out.
+    scored_split: the split that `val` should be, if the user named one: "train", "val", "test" or "all".
+    scored_facts: the `facts` that the scored student was saved with.
+    trained: samples that a model has already trained on. A holdout should take others; the core drops any from `val`.
+    format: that of the run when it began, whose samples must be split as they were then.
     """
 
     console: Console
     scored_classes: list[str] | None = None
     scoring_everything: bool = False
+    scored_split: str = ""
+    scored_facts: Facts | None = None
+    trained: SampleHashes | None = None
+    format: int = FORMAT
 
 
 class Split(ABC):
@@ -42,6 +54,12 @@ class Split(ABC):
 
     sampling_weights: np.ndarray | None = None
     """If set, an epoch draws rows with these odds instead of visiting each once."""
+
+    hashes: SampleHashes | None = None
+    """Of each row, or in training of whatever the rows are made from. Unset: the core hashes the student's inputs."""
+
+    groups: np.ndarray | None = None
+    """For each row, a number that it shares with the rows that it may not be parted from."""
 
     def __len__(self) -> int:
         return len(self.labelled)
@@ -72,6 +90,29 @@ class Split(ABC):
         """The same samples, with a view 0 that blends none of them."""
         return self
 
+    def subset(self, rows: np.ndarray) -> Split:
+        """These rows, to be evaluated on."""
+        return _Subset(self.unmixed(), rows)
+
+    def findings(self, form: Any) -> list[str]:
+        """Sentences on what a model with this `input_form` misses of the samples."""
+        return []
+
+
+class _Subset(Split):
+    def __init__(self, whole: Split, rows: np.ndarray) -> None:
+        self._whole, self._rows, self.labelled = whole, rows, whole.labelled[rows]
+        self.fingerprint = digest(whole.fingerprint, rows.tobytes())
+
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[Any]) -> list[Any]:
+        return self._whole.inputs(self._rows[rows], view, forms)
+
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        return replace(self._whole.targets(self._rows[rows], view), indices=torch.tensor(rows))
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        return self._whole.truth(self._rows[rows], view)
+
 
 class Dataset(ABC):
     """A subclass is its own factory: it takes a `DataContext` and keyword-only options.
@@ -90,6 +131,15 @@ class Dataset(ABC):
 
     facts: Facts = MappingProxyType({})
     """JSON values that the task, the models and the evaluators are given. They are saved with the student."""
+
+    val_name = "val"
+    """What `val` is made of: the data's "val", "test" or "train" split, "all" of it, or a "holdout"."""
+
+    findings: tuple[str, ...] = ()
+    """Sentences that whoever reads the scores should know. They go into `result.json` and the report."""
+
+    left_out: Mapping[str, int] = MappingProxyType({})
+    """How many samples go unused, by cause."""
 
     @classmethod
     def fits(cls, path: Path) -> float:

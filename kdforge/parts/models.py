@@ -14,6 +14,7 @@ from kdforge.console import Console
 from kdforge.errors import UserError
 from kdforge.parts.data import Facts, Split
 from kdforge.parts.outputs import Outputs
+from kdforge.run_folder.origin import Origin
 
 if TYPE_CHECKING:
     from kdforge.teacher.adaptation import Adaptation
@@ -52,6 +53,9 @@ class Model(nn.Module):
     unrounded: Collection[str] = ()
     """Outputs that a teacher's store keeps in float32, whatever the run's precision."""
 
+    version = 0
+    """For kdforge's own models, whose source isn't hashed: raised whenever the same weights give other outputs."""
+
     def forward(self, inputs: Any, wanted: Collection[str]) -> Outputs:
         """`wanted` holds the keys that will be read, such as "logits" or "features.stage3". Others may be left out."""
         raise NotImplementedError
@@ -75,7 +79,7 @@ class Model(nn.Module):
 class Student(Model):
     """A model that can be trained and saved."""
 
-    origin: dict[str, Any] | None = None
+    origin: Origin | None = None
     """Set by the core on a student that it loaded."""
 
     quantised = False

@@ -19,7 +19,10 @@ class Picture:
 
 @dataclass(frozen=True, kw_only=True)
 class Panel:
-    """A section of the page. A long table is folded after its first rows, so put what matters there."""
+    """A section of the page. A long table is folded after its first rows, so put what matters there.
+
+    `holds` names the user's samples that it shows, if it does, as in "texts". `report_samples = false` drops it.
+    """
 
     title: str
     text: str = ""
@@ -27,6 +30,7 @@ class Panel:
     rows: Sequence[Sequence[str]] = ()
     pictures: Sequence[Picture] = ()
     listing: str = ""
+    holds: str = ""
 
 
 class Reporter(Observer):

@@ -1,5 +1,6 @@
 """The recipes that commands work from: the user's, a run's own, and those derived from them."""
 
+import copy
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.schema import Part, Recipe, Stage, Table, Term, Train
 from kdforge.recipe.source import Overrides, RecipeLike, Source, read_source
 from kdforge.registry.registry import Registry
+from kdforge.user_code.trust import named_by_a_folder
 
 
 def load_recipe(recipe: RecipeLike, data: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Recipe:
@@ -21,20 +23,22 @@ def load_recipe(recipe: RecipeLike, data: str | os.PathLike[str] | None = None, 
 
 def as_resolved_today(tables: Table) -> Table:
     """A run's recorded recipe, with the defaults of any keys that have been added since."""
-    return Resolver(read_source(tables), paths_must_exist=False).recipe(None).to_table()
+    with named_by_a_folder(trust_code=False):
+        return Resolver(read_source(tables), paths_must_exist=False).recipe(None).to_table()
 
 
-def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> tuple[Recipe, bool]:
-    """A finished run's data and evaluators, with no teacher and no stages, and whether `data` is new to the run."""
-    source = Source(
-        name, {key: tables[key] for key in ("plugins", "data", "augment", "evaluator") if key in tables}, Path.cwd()
-    )
+def load_scoring_recipe(tables: Table, name: str, data: str | os.PathLike[str] | None) -> Recipe:
+    """A finished run's data and evaluators, with no teacher and no stages. Its plugin files run only if need be."""
+    installed = Registry()
+    wanted = [("dataset", tables["data"]), *(("evaluator", each) for each in tables.get("evaluator", {}).values())]
+    needs_plugins = not all(table["use"] in installed.names(kind) for kind, table in wanted)
+    keys = ["data", "augment", "evaluator", *["plugins"] * needs_plugins]
+    source = Source(name, copy.deepcopy({key: tables[key] for key in keys if key in tables}), Path.cwd())
     source.set("report", False)
-    is_new = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
+    is_elsewhere = data is not None and os.path.abspath(data) != tables["data"].get("path")  # noqa: PTH100
     with in_file(name):
-        return replace(
-            Resolver(source, paths_must_exist=False).recipe(data if is_new else None, scoring=True), stages=[]
-        ), is_new
+        recipe = Resolver(source, paths_must_exist=False).recipe(data if is_elsewhere else None, scoring=True)
+    return replace(recipe, stages=[])
 
 
 def supervised_term(recipe: Recipe, options: Table) -> Term:

@@ -13,8 +13,9 @@ from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
 from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, UpTo, Views
-from kdforge.recipe.source import Source
+from kdforge.recipe.source import Source, refuse_undecodable
 from kdforge.registry.registry import Registry
+from kdforge.user_code.importer import watching_imports
 
 _TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator", "export")
 _SAME_IN_EVERY_STAGE = ("precision", "workers")
@@ -51,7 +52,8 @@ class Resolver:
     def recipe(self, data_path: str | os.PathLike[str] | None, scoring: bool = False) -> Recipe:
         """A recipe for `scoring` names no student: that comes from elsewhere."""
         tables = self.source.tables
-        head = self.head()
+        with watching_imports() as plugin_code:
+            head = self.head()
         data = self.data(data_path)
         task = data and self.part("task", "data", {"use": data.factory.task})
         views = self._values(Views, "augment", _pick(self._table(tables, "augment"), Views))
@@ -79,6 +81,7 @@ class Resolver:
             stages=stages,
             evaluators=evaluators,
             export=export,
+            plugin_code=plugin_code,
         )
 
     def head(self) -> Any:
@@ -100,6 +103,7 @@ class Resolver:
     def data(self, path: str | os.PathLike[str] | None) -> Any:
         table = self.source.tables["data"] = self._table(self.source.tables, "data")
         if path is not None:
+            refuse_undecodable(os.fspath(path))
             self.source.set("data.path", os.fspath(path))
         if isinstance(table.get("path"), str) and (
             "use" not in table or (path is not None and "data.use" not in self.source.overridden)
@@ -248,6 +252,7 @@ class Resolver:
     def _located(self, key: str, value: Any) -> Any:
         if isinstance(value, Path):
             value = self.source.locate(key, value)
+            refuse_undecodable(str(value))
             if self.paths_must_exist and not value.exists():
                 self.problems.add(key, f"{value} does not exist.")
         elif type(value) in (list, tuple):

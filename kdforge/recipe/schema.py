@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kdforge.errors import UserError, under
 from kdforge.recipe.options import options_of, plain
+from kdforge.user_code.sources import Code
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Table = dict[str, Any]
@@ -23,6 +24,8 @@ class Head:
     plugins: Annotated[tuple[Path, ...], "Python files with hooks"] = ()
     calibrate: Annotated[bool, "fit the student's confidence on half of the validation set"] = False
     report: Annotated[bool, "write `report.html`"] = True
+    report_samples: Annotated[bool, "let the report show some validation samples"] = True
+    trained_before: Annotated[tuple[Path, ...], "other runs whose training samples are not to be scored on"] = ()
     trackers: Annotated[tuple[str, ...], 'Accelerate\'s trackers to log to, such as "tensorboard" or "wandb"'] = ()
 
 
@@ -46,7 +49,7 @@ class Train:
     clip: Annotated[PositiveFloat | None, "largest gradient norm; unset: no clipping"] = None
     freeze: Annotated[tuple[str, ...], 'parts of the student to hold still: "backbone", or module paths'] = ()
     ema: Annotated[Share | None, "decay of an average of the weights, which is evaluated and saved"] = None
-    select: Annotated[str | None, "keep the epoch that is best on this metric; unset: the last"] = None
+    select: Annotated[str | None, "keep the epoch that is best on this metric, on withheld samples"] = None
     patience: Annotated[PositiveInt | None, "end after this many epochs with no better `select`"] = None
     eval_every: Annotated[PositiveInt, "epochs between evaluations"] = 1
     log_every: Annotated[PositiveInt, "steps between rows of `metrics.jsonl`"] = 50
@@ -123,6 +126,11 @@ class Part:
         with under(self.key):
             return self.factory(*context[:taken], **self.options)
 
+    def factories(self) -> list[Callable[..., Any]]:
+        """Its own, and those of the parts inside it."""
+        inner = (item for value in self.options.values() if isinstance(value, list) for item in value)
+        return [self.factory, *(factory for item in inner if isinstance(item, Part) for factory in item.factories())]
+
     def to_table(self) -> Table:
         def nested(value: Any) -> Any:
             is_parts = isinstance(value, list) and any(isinstance(item, Part) for item in value)
@@ -168,6 +176,8 @@ class Recipe:
     plugins: tuple[Path, ...]
     calibrate: bool
     report: bool
+    report_samples: bool
+    trained_before: tuple[Path, ...]
     trackers: tuple[str, ...]
     task: Part
     data: Part
@@ -178,6 +188,13 @@ class Recipe:
     stages: list[Stage]
     evaluators: dict[str, Part]
     export: Export | None
+    plugin_code: list[Code]
+
+    def parts(self) -> list[Part]:
+        """All that decide what a run learns."""
+        stages = ([*(term.part for term in stage.terms), *stage.transforms.values()] for stage in self.stages)
+        every = [self.task, self.data, self.teacher, self.student, *(part for stage in stages for part in stage)]
+        return [part for part in every if part]
 
     def to_table(self) -> Table:
         """The recipe with every default and absolute paths, which resolves to itself."""

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from kdforge.errors import UserError, in_file, suggest
+from kdforge.files import expanded
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_MOST_BYTES = 10_000_000
+_MOST_BYTES, _MOST_KEYS, _MOST_DEPTH = 5_000_000, 5000, 20
+_TOO_DEEP = f"nested too deeply for a recipe: the limit is {_MOST_DEPTH} levels."
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -41,7 +43,7 @@ class Source:
     def locate(self, key: str, path: Path) -> Path:
         """A path in the file is relative to the file; one typed in a command, to the current folder."""
         typed = any(f"{key}.".startswith(f"{overridden}.") for overridden in self.overridden)
-        return Path(os.path.normpath((Path.cwd() if typed else self.folder) / path.expanduser()))
+        return Path(os.path.normpath((Path.cwd() if typed else self.folder) / expanded(path)))
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -60,7 +62,31 @@ def read_source(recipe: RecipeLike, overrides: Overrides = ()) -> Source:
     with in_file(source.name):
         for key, value in _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parse, overrides):
             source.set(key, value)
+        _check_size(source.tables)
     return source
+
+
+def _check_size(tables: dict[str, Any]) -> None:
+    level: list[Any] = [tables]
+    keys = 0
+    for _ in range(_MOST_DEPTH):
+        keys += sum(len(each) for each in level if isinstance(each, dict))
+        values = [value for each in level for value in (each.values() if isinstance(each, dict) else each)]
+        for value in values:
+            if isinstance(value, str):
+                refuse_undecodable(value)
+        level = [value for value in values if isinstance(value, dict | list)]
+    if keys > _MOST_KEYS:
+        raise UserError(f"too large for a recipe: the limit is {_MOST_KEYS:,} keys.")
+    if level:
+        raise UserError(_TOO_DEEP)
+
+
+def refuse_undecodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError(f"{text} has a name that is not UTF-8, which a recipe can't hold. Rename it.") from None
 
 
 def _copied(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,6 +110,8 @@ def _read(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError("not UTF-8 text. Save the recipe as UTF-8.") from None
+    except RecursionError:
+        raise UserError(_TOO_DEEP) from None
     except tomllib.TOMLDecodeError as error:
         hint = " Put a Windows path in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
         raise UserError(f"not valid TOML: {error}.{hint}") from None
@@ -93,6 +121,6 @@ def _parse(setting: str) -> tuple[str, Any]:
     key, equals, text = (piece.strip() for piece in setting.partition("="))
     if not (key and equals):
         raise UserError(f"--set takes KEY=VALUE, such as train.epochs=3, not {setting!r}.")
-    with suppress(tomllib.TOMLDecodeError):
+    with suppress(tomllib.TOMLDecodeError, RecursionError):
         return key, tomllib.loads(f"value = {text}")["value"]
     return key, text

@@ -15,7 +15,8 @@ import pluggy
 
 from kdforge.errors import UserError, suggest
 from kdforge.registry import hooks
-from kdforge.user_code import import_file
+from kdforge.user_code.importer import import_file
+from kdforge.user_code.trust import UntrustedCode
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Registry:
                 for factories in getattr(manager.hook, hook)()
                 for name, target in factories.items()
             ]
+        except UntrustedCode:
+            raise
         except (Exception, SystemExit) as error:
             self.broken[package] = f"{type(error).__name__}: {error}"
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import tomli_w
-
 from kdforge.comparison.outcome import Entry, Row, best_of, table_of
 from kdforge.console import metric_text
 from kdforge.measure.scores import shown
@@ -14,15 +12,17 @@ from kdforge.parts.task import Task
 from kdforge.recipe.schema import Table
 from kdforge.report.charts import ALONE, STUDENT, TEACHER, curve
 from kdforge.report.page import write_page
+from kdforge.report.paths import listing_of
 from kdforge.report.run_report import curves_panel
 from kdforge.run_folder.record import read_log
 
 
 def write_comparison_report(
-    folder: Path, task: Task, verdict: str, entries: list[Entry], rows: list[Row], recipes: Mapping[str, Table]
+    folder: Path, task: Task, result: Table, entries: list[Entry], rows: list[Row], recipes: Mapping[str, Table]
 ) -> None:
     best, (header, cells) = best_of(entries), table_of(task, rows)
-    first = best.trials[0]
+    detailed = best_of([entry for entry in entries if entry.trials[0].reporters] or entries)  # kept ones have no panels
+    first = detailed.trials[0]
     results = Panel(
         title="Results",
         text=f"Mean ± standard deviation over {len(best.trials)} seeds, on {len(first.student):,} validation samples. "
@@ -35,14 +35,16 @@ def write_comparison_report(
     panels = [
         results,
         *(
-            replace(panel, title=f"{panel.title}: {best.name}, first seed")
+            replace(panel, title=f"{panel.title}: {detailed.name}, first seed")
             for panel in (curves_panel(read_log(first.folder)), *details)
         ),
         _metrics_panel([row for row in rows if row.metrics]),
         _baselines_panel(task, entries),
-        *(Panel(title=f"Recipe: {name}", listing=tomli_w.dumps(tables)) for name, tables in recipes.items()),
+        *(Panel(title=f"Recipe: {name}", listing=listing_of(tables)) for name, tables in recipes.items()),
     ]
-    write_page(folder, f"kdforge compare: {', '.join(recipes)}", verdict, panels)
+    with_samples = all(tables.get("report_samples", True) for tables in recipes.values())
+    title = f"kdforge compare: {', '.join(recipes)}"
+    write_page(folder, title, result["verdict"], result["findings"], panels, with_samples)
 
 
 def _progress(task: Task, entry: Entry) -> Picture:

@@ -16,9 +16,13 @@ from kdforge.parts.panel import Panel
 REPORT_FILE = "report.html"
 
 
-def write_page(folder: Path, title: str, verdict: str, panels: Sequence[Panel]) -> None:
+def write_page(
+    folder: Path, title: str, verdict: str, findings: Sequence[str], panels: Sequence[Panel], with_samples: bool
+) -> None:
+    panels = [panel for panel in panels if with_samples or not panel.holds]
+    held = sorted({panel.holds for panel in panels if panel.holds})
     with replacing(folder / REPORT_FILE) as draft:
-        draft.write_text(_macros().page(title, verdict, panels), encoding="utf-8")
+        draft.write_text(_macros().page(title, verdict, findings, held, panels), encoding="utf-8")
 
 
 def replace_panel(folder: Path, panel: Panel) -> None:

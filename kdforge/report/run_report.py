@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from kdforge.console import metric_text
 from kdforge.measure.scores import shown
 from kdforge.parts.panel import Panel
@@ -13,15 +11,23 @@ from kdforge.parts.task import Task
 from kdforge.recipe.schema import Recipe
 from kdforge.report.charts import STUDENT, TEACHER, Rows, curve
 from kdforge.report.page import write_page
+from kdforge.report.paths import listing_of, without_folders
 from kdforge.run_folder.record import read_log
 
 _NOT_CURVES = ("step", "epoch", "stage", "final")
 
 
 def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str, Any], panels: Sequence[Panel]) -> None:
-    listing = Panel(title="Recipe", listing=tomli_w.dumps(recipe.to_table()))
+    listing = Panel(title="Recipe", listing=listing_of(recipe.to_table()))
     every = [cost_panel(task, result, {}), curves_panel(read_log(folder)), *panels, metrics_panel(result), listing]
-    write_page(folder, f"kdforge run: {folder.resolve().name}", _verdict(recipe, task, result), every)
+    write_page(
+        folder,
+        f"kdforge run: {folder.resolve().name}",
+        _verdict(recipe, task, result),
+        result["findings"],
+        every,
+        recipe.report_samples,
+    )
 
 
 def _verdict(recipe: Recipe, task: Task, result: dict[str, Any]) -> str:
@@ -48,7 +54,8 @@ def cost_panel(task: Task, result: dict[str, Any], exports: dict[str, Any]) -> P
         return [name, f"{size / 1e6:,.1f} MB", *counts, f"{cost['latency_ms']:.2f} ms", shown(task, score)]
 
     costs, hardware = result["costs"], result["hardware"]
-    rows = [row(f"{role}: {result['models'][role]}", cost, result["scores"][role]) for role, cost in costs.items()]
+    names = {role: ", ".join(map(without_folders, name.splitlines())) for role, name in result["models"].items()}
+    rows = [row(f"{role}: {names[role]}", cost, result["scores"][role]) for role, cost in costs.items()]
     rows += [row(name, costs["student"] | file, file["score"]) for name, file in exports.items()]
     text = f"For one sample, in PyTorch and float32, on {hardware['name']} (threads: {hardware['threads']})."
     text += " A file is timed in its own runtime, on the CPU that exported it." if exports else ""

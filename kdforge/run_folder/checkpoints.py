@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from kdforge.errors import RunError, UserError
 from kdforge.files import publish
+from kdforge.teacher.store import bytes_of
 from kdforge.training.hardware import Hardware
 
 Tensors = dict[str, dict[str, Tensor]]
@@ -45,7 +47,7 @@ class Checkpoints:
             self._folder.mkdir(exist_ok=True)
             with self._log.open("ab") as log:  # the position counts its bytes
                 os.fsync(log.fileno())
-            save_file(tensors, self._draft, {"position": position})
+            save_file(tensors, self._draft, {"position": position, "checksum": _checksum(position, tensors)})
             publish(self._draft, self._path)
         except (OSError, SafetensorError) as error:
             self._draft.unlink(missing_ok=True)
@@ -73,17 +75,28 @@ class Checkpoints:
                 leftover.unlink()
         if not self._path.exists():
             return {}, {}
-        tensors: Tensors = {}
         try:
             with safe_open(self._path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    group, _, name = key.partition("/")
-                    tensors.setdefault(group, {})[name] = file.get_tensor(key).clone()
-                return json.loads(file.metadata()["position"]), tensors
-        except SafetensorError as error:
+                flat, about = {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata()  # noqa: SIM118
+            position = json.loads(about["position"])
+            if "checksum" in about and about["checksum"] != _checksum(about["position"], flat):  # format 1 has none
+                raise ValueError("its checksum doesn't match")
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{self._path} is damaged ({error}). Restore it, or delete it to start over.") from error
+        tensors: Tensors = {}
+        for key, tensor in flat.items():
+            group, _, name = key.partition("/")
+            tensors.setdefault(group, {})[name] = tensor
+        return position, tensors
 
     def remove(self) -> None:
         if self._hardware.is_main:
             self.wait()
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _checksum(position: str, tensors: dict[str, Tensor]) -> str:
+    checksum = zlib.crc32(position.encode())
+    for key in sorted(tensors):
+        checksum = zlib.crc32(bytes_of(tensors[key]), zlib.crc32(key.encode(), checksum))
+    return str(checksum)

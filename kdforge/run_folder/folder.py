@@ -17,8 +17,8 @@ from kdforge.errors import UserError
 from kdforge.files import publish, replacing
 from kdforge.parts.models import Student
 from kdforge.run_folder.checkpoints import Checkpoints
+from kdforge.run_folder.origin import ORIGIN_FILE, Origin
 from kdforge.run_folder.record import read_json, read_log, write_json
-from kdforge.run_folder.student import ORIGIN_FILE
 from kdforge.run_folder.trackers import Trackers
 from kdforge.training.hardware import Hardware
 
@@ -98,24 +98,25 @@ class RunFolder:
         """Drop the rows after the checkpoint, which the run is about to write again."""
         if self._hardware.is_main:
             self._log.touch()
-            os.truncate(self._log, min(size, self.log_bytes()))
+            os.truncate(self._log, self._log.read_bytes().rfind(b"\n", 0, size) + 1)
 
-    def save_student(self, student: Student, origin: dict[str, Any]) -> None:
+    def save_student(self, student: Student, origin: Origin) -> None:
         if not self._hardware.is_main:
             return
         draft = self.path / ".student.draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         student.save(draft)
-        write_json(draft / ORIGIN_FILE, origin)
+        origin.write(draft, replacing=self.student)
         for file in draft.iterdir():
             if file.is_file():
-                shutil.copymode(self._log, file)  # safetensors makes its files readable by their owner alone
+                shutil.copymode(draft / ORIGIN_FILE, file)  # safetensors makes its files readable by their owner alone
                 publish(file, file)
         if not self.student.exists():
             draft.rename(self.student)
             return
-        for file in draft.iterdir():  # one by one, so that there is never no student
+        # One by one, so that there is never no student. The origin goes first, and has both versions' checksums.
+        for file in sorted(draft.iterdir(), key=lambda file: file.name != ORIGIN_FILE):
             file.replace(self.student / file.name)
         draft.rmdir()
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kdforge.errors import Problems, UserError, dotted
 from kdforge.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 
 # These say where the data is or how the work fits the machine; the data's contents are compared apart.
 _FREE_TO_CHANGE = (
@@ -19,7 +20,9 @@ _FREE_TO_CHANGE = (
     "train.compile",
     "train.micro_batch",
     "train.workers",
+    ".trust_code",
 )
+_ONLY_OUTPUT = ("report", "report_samples", "trackers", "export")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -40,6 +43,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content
 
 
+def first_format(record: dict[str, Any] | None) -> int:
+    """That of a run or a comparison when it began."""
+    return record.get("first_format", record.get("format", FORMAT)) if record else FORMAT
+
+
 def awaits_export(folder: Path) -> bool:
     """Whether its recipe ends with a file that has not been written."""
     record = read_json(folder / "run.json") or {}
@@ -57,13 +65,18 @@ def refuse_newer(version: int, path: Path) -> None:
 def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
     problems = Problems()
     for key, old, new in _differences(before, now):
-        if not (key.endswith(_FREE_TO_CHANGE) or key in ("report", "trackers") or key.partition(".")[0] == "export"):
+        if not (key.endswith(_FREE_TO_CHANGE) or key.partition(".")[0] in _ONLY_OUTPUT):
             problems.add(key, f"the run began with {old}, and now has {new}. Undo that, or start a new run.")
     problems.raise_any()
 
 
 def refuse_changed_contents(before: dict[str, str], now: dict[str, str]) -> None:
-    if changed := [name for name in before if before[name] != now.get(name)]:
+    """A hash that is written CONDITIONS/HASH can be compared only under the same conditions."""
+
+    def differs(old: str, new: str) -> bool:
+        return old != new and ("/" not in old or old.partition("/")[0] == new.partition("/")[0])
+
+    if changed := [name for name in before if differs(before[name], now.get(name, ""))]:
         raise UserError(f"changed since the run began: {', '.join(changed)}. Undo that, or start a new run.")
 
 
@@ -82,4 +95,10 @@ def _shown(value: Any) -> str:
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+    """Its whole rows. A damaged log costs some points of a curve, and no more."""
+    rows = []
+    with suppress(FileNotFoundError):
+        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with suppress(ValueError):
+                rows.append(json.loads(line))
+    return rows

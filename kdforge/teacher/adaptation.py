@@ -1,6 +1,7 @@
 """What a teacher may use while it fits itself to the data."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,17 +14,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from kdforge.errors import under
+from kdforge.errors import UserError, under
 from kdforge.files import cache_folder, digest, replacing
+from kdforge.identity import outputs_key
 from kdforge.parts.data import Split
 from kdforge.parts.models import Model, Student
 from kdforge.recipe.load import baseline_stage
 from kdforge.run_folder.folder import RunFolder
+from kdforge.run_folder.origin import Origin, is_whole
 from kdforge.teacher.feed import close
-from kdforge.teacher.frozen import model_digest
 from kdforge.teacher.store import bytes_of
 from kdforge.training.job import Job
 from kdforge.training.loop import train
+from kdforge.training.unseen import trained_on
 from kdforge.views.loader import Request
 from kdforge.views.order import in_chunks
 
@@ -46,6 +49,7 @@ class Adaptation:
         requests = [Request(chunk, 0, [model.input_form]) for chunk in in_chunks(rows, frozen.block)]
         if self.trial:
             return torch.cat([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
+        frozen.finalise()
         # Whatever training will read of these views comes from the same pass.
         store = job.stored(frozen, split, sorted({key, *job.keys_worth_storing(frozen, split)}))
         title = "Teacher on the validation set" if split is job.data.val else "Teacher on the labelled samples"
@@ -68,7 +72,7 @@ class Adaptation:
                     return tensors
             tensors = {name: tensor.cpu().contiguous() for name, tensor in compute().items()}
             if not self.trial:
-                with replacing(path) as draft:
+                with suppress(OSError), replacing(path) as draft:  # it can be computed again
                     draft.write_bytes(
                         save(tensors | {"checksum": torch.tensor(list(_checksum(tensors)), dtype=torch.uint8)})
                     )
@@ -86,16 +90,22 @@ class Adaptation:
         labels = split.targets(np.arange(len(split)), 0)
         known = [bytes_of(part) for part in vars(labels).values() if part is not None]
         odds = None if split.sampling_weights is None else split.sampling_weights.tobytes()
-        key = digest(model_digest(model), split.fingerprint, *known, odds, stage.to_table(), hardware.precision)
+        start = outputs_key(model, job.frozen_of(model).code)
+        key = digest(start, split.fingerprint, *known, odds, stage.to_table(), hardware.precision)
         recipe = replace(job.recipe, seed=0, stages=[stage])
-        with RunFolder.claim(cache_folder() / "finetuned" / key, hardware, resume=True, wait=True) as folder:
+        cache = cache_folder() if os.access(cache_folder(), os.W_OK) else job.store_root.parent
+        with RunFolder.claim(cache / "finetuned" / key, hardware, resume=True, wait=True) as folder:
             folder.describe({"model": model.name, "samples": len(split)})
-            if hardware.on_main(folder.student.exists):
+            if hardware.on_main(lambda: is_whole(folder.student)):
                 self.console.note(f"Reusing the teacher trained in {folder.path}")
             else:
+                try:
+                    folder.checkpoints.load()
+                except UserError:  # damaged, and only a cache
+                    folder.checkpoints.remove()
                 model.requires_grad_(True)
                 train(job.supervising(model, split, recipe), folder, title="Training the teacher")
-                folder.save_student(model, {})
+                folder.save_student(model, Origin({}, trained=trained_on(job)))
                 folder.checkpoints.remove()
             if hardware.is_main:
                 model.load(folder.student)

@@ -49,7 +49,7 @@ class Stored:
 
     @property
     def entry(self) -> Entry:
-        folder = self.root / digest(self.frozen.finalise(), self.split.fingerprint)
+        folder = self.root / digest(self.frozen.fingerprint, self.split.fingerprint)
         return Entry(folder, self.frozen.model.name, len(self.split), self.frozen.block)
 
     @cached_property

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from kdforge.parts.data import Split
 from kdforge.parts.evaluator import Observer
 from kdforge.parts.outputs import only
 from kdforge.recipe.schema import Train
@@ -18,16 +19,17 @@ from kdforge.views.order import in_chunks
 class Evaluation:
     """The processes share the forward passes, and the first one's evaluators see each sample once."""
 
-    def __init__(self, job: Job) -> None:
-        """A job that withholds training rows is evaluated on those, and never sees the validation set."""
+    def __init__(self, job: Job, split: Split | None = None, rows: np.ndarray | None = None) -> None:
+        """By default on the whole validation set. The teacher's outputs are stored only for a whole split."""
         self._job = job
         settings = job.recipe.stages[-1].train if job.recipe.stages else Train(batch_size=32)
         self._batch_size = min(settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world)
-        self._split = split = job.split.unmixed() if len(job.withheld) else job.data.val
-        self._rows = job.withheld if len(job.withheld) else np.arange(len(split))
+        title = f"Teacher on the {'validation set' if split is None else 'withheld samples'}"
+        self._split = split = job.data.val if split is None else split
+        self._rows = np.arange(len(split)) if rows is None else rows
         self._feed = job.feed(split, job.evaluation_reads)
-        if split is job.data.val:
-            self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(split), "Teacher on the validation set")
+        if rows is None:
+            self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(split), title)
 
     def __call__(self, final: bool = False, observers: Sequence[Observer] = ()) -> dict[str, float]:
         """A `final` evaluation has every evaluator, and runs the student in float32, as it will run once saved."""

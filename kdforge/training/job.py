@@ -1,4 +1,4 @@
-"""Builds a recipe's parts and tries them together, so that mistakes show before any long work."""
+"""The parts of a run, and the dry run that tries them together."""
 
 import math
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Console
-from kdforge.deploy.exporting import check_export
-from kdforge.errors import Problems, UserError, dotted, suggest, under
+from kdforge.errors import Problems, UserError, dotted, suggest
 from kdforge.measure.cost import cost_of
 from kdforge.measure.scores import Scores
-from kdforge.parts.data import DataContext, Dataset, Split
+from kdforge.parts.data import Dataset, Split
 from kdforge.parts.evaluator import EvaluatorContext
+from kdforge.parts.hashes import SampleHashes
 from kdforge.parts.loss import LossContext, traits_of
 from kdforge.parts.models import Model, ModelContext, Student, Teacher
 from kdforge.parts.outputs import Targets
@@ -25,7 +25,6 @@ from kdforge.parts.panel import Reporter
 from kdforge.parts.task import Task
 from kdforge.recipe.schema import Recipe, Stage
 from kdforge.report.geometry import Geometry
-from kdforge.run_folder.trackers import check_trackers
 from kdforge.teacher.feed import Feed, Stored, present, why_not_stored
 from kdforge.teacher.frozen import Frozen
 from kdforge.training.choices import Choices
@@ -33,7 +32,7 @@ from kdforge.training.hardware import Hardware
 from kdforge.training.objective import Objective, call, instantiate
 from kdforge.training.optimizer import frozen_modules
 from kdforge.training.reads import Examples, Reads
-from kdforge.training.transforms import try_transforms
+from kdforge.user_code.sources import Code
 from kdforge.views.loader import Loader, first_sample
 from kdforge.views.order import Order, in_chunks, view_of
 
@@ -44,7 +43,11 @@ _LEAST_RELATIONAL_BATCH = 32
 
 @dataclass
 class Job:
-    """The parts of a run, and what the dry run found out about them. No batch has the rows that are `withheld`."""
+    """The parts of a run, and what the dry run found out about them.
+
+    No batch has the rows that are `withheld`. `code` is what building each role ran, and `inherited` what the models
+    had trained on before.
+    """
 
     recipe: Recipe
     hardware: Hardware
@@ -61,11 +64,17 @@ class Job:
     teacher_cost: dict[str, float] = field(default_factory=dict)
     withheld: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     choices: Choices = field(default_factory=Choices)
+    code: dict[str, list[Code]] = field(default_factory=dict)
+    inherited: SampleHashes | None = None
+    may_score: bool = True
     _loaders: dict[int, Loader] = field(default_factory=dict)
 
     @cached_property
     def task(self) -> Task:
         return self.recipe.task.build(self.data.facts)
+
+    def all_code(self) -> list[Code]:
+        return [*self.recipe.plugin_code, *(code for role in self.code.values() for code in role)]
 
     def loader(self, split: Split) -> Loader:
         if id(split) not in self._loaders:
@@ -97,7 +106,7 @@ class Job:
         return cost_of(model, self.sample(model, self.hardware.device), self.task.predicts_from)
 
     def model_context(self) -> ModelContext:
-        return _model_context(self.data, self.console, self.hardware, self.choices)
+        return model_context(self.data, self.console, self.hardware, self.choices)
 
     def evaluator_context(self) -> EvaluatorContext:
         return EvaluatorContext(self.costs, self.data.facts)
@@ -230,53 +239,11 @@ class Job:
     def supervising(self, model: Student, split: Split, recipe: Recipe) -> Job:
         """A job that trains `model` with no teacher, on the same machine, and shows nothing but its progress."""
         recipe = replace(recipe, views=None, teacher=None, evaluators={}, report=False, trackers=(), calibrate=False)
-        return self.following(recipe, split=split, student=model, teacher=None, frozen=[], teacher_cost={})
+        alone: dict[str, Any] = {"teacher": None, "frozen": [], "teacher_cost": {}, "withheld": self.withheld[:0]}
+        return self.following(recipe, split=split, student=model, **alone)
 
 
-def _model_context(data: Dataset, console: Console, hardware: Hardware, choices: Choices) -> ModelContext:
+def model_context(data: Dataset, console: Console, hardware: Hardware, choices: Choices) -> ModelContext:
     return ModelContext(
         data.classes, console, facts=data.facts, train=data.train, device=hardware.device, choose=choices.choose
     )
-
-
-def assemble(
-    recipe: Recipe, hardware: Hardware, console: Console, store_root: Path, recorded: dict[str, Any] | None = None
-) -> Job:
-    """`recorded` is what the models chose when the run began, if it has begun."""
-    choices = Choices(dict(recorded or {}), is_final=recorded is not None)
-    check_trackers(recipe.trackers)
-    # The first process goes first: it downloads and scans, and the others find that done.
-    with hardware.accelerator.main_process_first():
-        data: Dataset = recipe.data.build(DataContext(console))
-        problems, context = Problems(), _model_context(data, console, hardware, choices)
-        student: Any = None
-        teacher: Any = None
-        with problems.under():
-            hardware.seed(recipe.seed, "student")
-            student = recipe.student.build(context)
-        with problems.under():
-            hardware.seed("teacher")  # not the run's seed: runs with other seeds share the teacher's store
-            teacher = recipe.teacher and recipe.teacher.build(
-                replace(context, student_form=student and student.input_form)
-            )
-        problems.raise_any()
-        if teacher and teacher.own_classes and not data.classes:
-            data.classes = list(teacher.own_classes)
-            console.note(f"The data has no labels, so the student learns the teacher's {len(data.classes):,} classes.")
-            hardware.seed(recipe.seed, "student")
-            student = recipe.student.build(replace(context, classes=data.classes))
-    frozen = [Frozen(model, hardware) for model in teacher.models] if teacher else []
-    for model in frozen:
-        model.most_at_once = min([model.block, *(stage.train.micro_batch or model.block for stage in recipe.stages)])
-    job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)
-    job.choices = choices
-    job.dry_run()
-    if recipe.export:
-        with under("export"):
-            check_export(job, recipe.export)
-    hardware.on_main(lambda: try_transforms(job))
-    if teacher and not any(present(keys) for reads in job.stage_reads for keys in reads.teacher):
-        console.warn("no loss reads the teacher, so the student learns from the labels alone.")
-    if job.evaluation_reads.student.get("logits") and not any("logits" in reads.student for reads in job.stage_reads):
-        console.warn("no loss reads the student's logits, so its classifier is not trained.")
-    return job

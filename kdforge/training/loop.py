@@ -118,6 +118,8 @@ class StageRun:
         self.tally = Tally([term.name for term in stage.terms], position.unlogged)
         self.average = _copied(job.student.state_dict()) if stage.train.ema else {}
         self.best: dict[str, Tensor] = {}
+        chooses_apart = stage.train.select and len(job.withheld)  # a run that began in format 1 withholds nothing
+        self.selection = Evaluation(job, job.split.subset(job.withheld)) if chooses_apart else None
         self.signals: list[int] = []
         self.saved_at = time.monotonic()
 
@@ -137,6 +139,7 @@ class StageRun:
                 with signals_held(self.signals):
                     self._epoch(forms, meter)
                     self._checkpoint(due=True)
+                self._checkpoint(due=False)  # for a signal that came during that one
                 self._validate()
         self.folder.checkpoints.wait()
         self.learned |= self.step.objective.state_dict()
@@ -207,7 +210,9 @@ class StageRun:
             return  # the saved student gets an evaluation of its own
         with _wearing(job.student, self.average):
             metrics = self.evaluation()
-            score = metrics.get(settings.select or "")
+            score = (self.selection() if self.selection else metrics).get(settings.select or "")
+            if score is not None and self.selection:
+                metrics[f"withheld.{settings.select}"] = score
             if score is not None and self._is_best(score):
                 at.best_score, at.best_epoch, self.best = score, at.epoch, _copied(job.student.state_dict())
         if metrics:

@@ -18,7 +18,8 @@ from torch.utils import data
 
 from kdforge.errors import UserError
 from kdforge.parts.data import Split
-from kdforge.user_code import Sources, imported_sources, make_importable
+from kdforge.user_code.importer import importable_code, make_importable
+from kdforge.user_code.sources import Code
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,14 @@ class _Batches(data.Dataset):
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def __getstate__(self) -> tuple[Sources, bytes]:
+    def __getstate__(self) -> tuple[list[Code], bytes]:
         try:
-            return imported_sources(), cloudpickle.dumps(self.split)  # a plugin's split may hold lambdas
+            return importable_code(), cloudpickle.dumps(self.split)  # a plugin's split may hold lambdas
         except (TypeError, pickle.PicklingError) as error:
             advice = "Have it open such things when it first needs them, or set this to 0."
             raise UserError(f"the data set can't be sent to a worker ({error}). {advice}", "train.workers") from error
 
-    def __setstate__(self, state: tuple[Sources, bytes]) -> None:
+    def __setstate__(self, state: tuple[list[Code], bytes]) -> None:
         make_importable(state[0])
         self.split = pickle.loads(state[1])
 

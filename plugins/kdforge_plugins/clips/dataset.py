@@ -16,10 +16,13 @@ from kdforge_plugins.clips.sources import Video, clip_at, clips_under, is_video
 from kdforge_plugins.datasets.files import files_under, starts_with_images
 from kdforge_plugins.datasets.folder import rows_in_folders
 from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.augment import Augment, View, cropped, draw_view, finished
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.split import ImageSplit, mapped
+
+VERSION = 1  # of stored outputs: raise it whenever the same clip would give other frames
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,9 +34,8 @@ class ClipSplit(ImageSplit):
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        code = [file.read_bytes() for file in (Path(__file__), Path(__file__).with_name("sources.py"))]
         decoder = any(isinstance(clip, Video) for clip in self.sources) and version("av")
-        return digest(ImageSplit.fingerprint.func(self), self.frames, decoder, *code)  # type: ignore[attr-defined]
+        return digest(ImageSplit.fingerprint.func(self), self.frames, decoder, VERSION)  # type: ignore[attr-defined]
 
     def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
         return self.frames, *form.size, form.channels
@@ -57,7 +59,7 @@ class ClipSplit(ImageSplit):
 
 
 @dataclass(eq=False, kw_only=True)
-class Clips(ClassDataset):
+class Clips(Pictured, ClassDataset):
     """Clips in a folder for each class, with or without `train`, `val` and `test` folders above those.
 
     A clip is a folder of frames, or a video file, which needs `kdforge[video]`. Clips outside any class folder, or in

@@ -15,9 +15,11 @@ from kdforge import digest, require
 from kdforge_plugins.datasets.files import files_under, is_image
 from kdforge_plugins.datasets.folder import Listing
 from kdforge_plugins.images.decode import BadImage
-from kdforge_plugins.images.sources import File, Source
+from kdforge_plugins.images.likeness import likeness
+from kdforge_plugins.images.sources import File, Source, file_hash
 
 _MOST_FRAMES = 20_000
+_TELLING_FRAMES = 4  # that copies of a clip are found by
 _VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
 # Left to guess, FFmpeg would take a playlist for a video, and open the files and addresses in it.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts"}
@@ -54,6 +56,7 @@ class Frames(Clip):
         images = []
         for moment in moments(len(self._files), count, phase):
             with _naming(self._files[moment]) as file:
+                file.bits = self.bits
                 images.append(file.image())
         return images
 
@@ -66,12 +69,11 @@ class Frames(Clip):
         return max(file.changed_ns for file in self._files)
 
     def checked_hash(self) -> bytes:
-        moments(len(self._files), 0, 0)
-        hasher = hashlib.sha256()
+        hasher, telling = hashlib.sha256(), self.frames(_TELLING_FRAMES, phase=1)
         for file in self._files:
             with _naming(file):
-                hasher.update(file.checked_hash())
-        return hasher.digest()[:16]
+                hasher.update(file.checked_hash()[:16])
+        return hasher.digest()[:16] + likeness(telling)
 
 
 @contextmanager
@@ -112,9 +114,10 @@ class Video(Clip, File):
         return images + [_upright(frame) for _ in wanted[len(images) :]]  # a packet may hold no whole frame
 
     def checked_hash(self) -> bytes:
-        self.frames(1, phase=1)  # decodes all of it
+        telling = self.frames(_TELLING_FRAMES, phase=1)  # decodes all of it
         with self.opened() as file:
-            return hashlib.file_digest(file, "sha256").digest()[:16]  # type: ignore[call-overload]
+            content = file_hash(file)
+        return content + likeness(telling)
 
 
 def _upright(frame: Any) -> Image.Image:

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from kdforge import Facts, Split
+from kdforge import Split
 from kdforge_plugins.clips.dataset import ClipSplit
 from kdforge_plugins.clips.sources import clip_at, clips_under
 from kdforge_plugins.datasets.files import found_in
+from kdforge_plugins.images.sources import with_bits
 from kdforge_plugins.tasks.classification import Classification
 
 
@@ -17,9 +18,6 @@ class ClipClassification(Classification):
     evaluators = (*Classification.evaluators, "temporal")
     predicts_at_once = 8
 
-    def __init__(self, facts: Facts) -> None:
-        self._frames = facts["frames"]
-
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         """Items are videos, folders of frames, or folders of either."""
 
@@ -27,4 +25,5 @@ class ClipClassification(Classification):
             return [clip for _, clip in clips_under(path)] if path.is_dir() else [str(path)]
 
         paths = [path for item in items for path in found_in(item, at, "clips")]
-        return paths, ClipSplit(list(map(clip_at, paths)), np.full(len(paths), -1), frames=self._frames)
+        clips = with_bits(list(map(clip_at, paths)), self.facts)
+        return paths, ClipSplit(clips, np.full(len(paths), -1), frames=self.facts["frames"])

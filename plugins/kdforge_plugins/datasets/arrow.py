@@ -9,7 +9,7 @@ from typing import Any
 
 from kdforge import Console, UserError, cache_folder, digest, require
 from kdforge_plugins.datasets.files import files_under
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED
+from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, split_in_name
 from kdforge_plugins.images.sources import stamp_of
 
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
@@ -61,7 +61,7 @@ def _shards(path: Path) -> dict[str, list[str]]:
     if path.is_file() and path.suffix.lower() not in BUILDERS:
         raise UserError(f"{path} is neither a .parquet file nor a .tar shard.", "path")
     if path.is_file():
-        return {"train": [str(path)]}
+        return {split_in_name(path.stem, SPLITS) or "train": [str(path)]}
     shards = defaultdict(list)
     for folders, file in files_under(path):
         if Path(file).suffix.lower() in BUILDERS:

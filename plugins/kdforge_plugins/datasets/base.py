@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import compress
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from kdforge import DataContext, Dataset, UserError
+from kdforge import DataContext, Dataset, SampleHashes, UserError
 from kdforge_plugins.datasets.rows import Row, labels_of, some
-from kdforge_plugins.datasets.scan import scan
-from kdforge_plugins.datasets.splitting import held_out, limited
+from kdforge_plugins.datasets.splitting import clusters_of, held_out, held_out_in_format_1, limited
 
 _MOST_NAMED = 1000
 
@@ -53,46 +54,64 @@ class RowDataset(Dataset):
         """More to train on, without labels."""
         return []
 
-    def hashes(self, sources: list[Any]) -> list[bytes | str]:
-        """For each source, the hash of its contents, or else what is wrong with it."""
-        return scan(sources, getattr(self, "path", None), self.noun, self.console)
+    def scanned(self, sources: list[Any]) -> list[bytes | str]:
+        """For each source, 16 bytes of `content` and then its `likeness`, or else what is wrong with it."""
+        raise NotImplementedError
+
+    def hashes_of(self, rows: list[Row]) -> SampleHashes:
+        return SampleHashes.of([row.likeness for row in rows])
+
+    def prepare(self, rows: list[Row]) -> None:
+        """Given all the rows that will be used, once they are checked."""
 
     def __post_init__(self) -> None:
-        self.console, scored_classes = self.context.console, self.context.scored_classes
-        rows = self.rows()
-        if self.context.scoring_everything:
-            self._score_all(rows)
+        context, self.console = self.context, self.context.console
+        rows, is_scoring = self.rows(), context.scored_classes is not None
+        if context.scoring_everything or context.scored_split in ("test", "all"):
+            self._score_one_split(rows)
             return
         train, val = self._choose(rows)
-        self.classes = self.classes_of(train, val)
+        self.classes = context.scored_classes or self.classes_of(train, val)
         train += self.extra_rows(rows)
         if val:
-            train = train if scored_classes is None else []
-            readable = self._checked(limited(train, self.limit, self.seed) + limited(val, self.limit, self.seed))
-            train, val = (
-                [row for row in readable if row.split == "train"],
-                [row for row in readable if row.split != "train"],
-            )
-            if not val:
-                raise UserError(f"none of the validation {self.noun} can be read.", "path")
+            self.val_name, is_needed = val[0].split, not is_scoring or context.scored_split == "train"
+            train, val = self._given_splits(train if is_needed else [], val)
         else:
+            self.val_name = "holdout"
             train, val = self._hold_out(train, rows)
-        self.classes = scored_classes or self.classes
-        self.train, self.val = self.split_of(self._without_copies_of(val, train), True), self.split_of(val, False)
-        if scored_classes is None:
+        if context.scored_split == "train":
+            self.val_name, train, val = "train", [], train
+        self.prepare(train + val)
+        self.train, self.val = self._split(train, True), self._split(val, False)
+        if not is_scoring:
             self.console.note(f"Data: {self.summary()}")
 
     def contents(self) -> dict[str, str]:
         return {f"the training {self.noun}": self.train.contents, f"the validation {self.noun}": self.val.contents}
 
-    def _score_all(self, rows: list[Row]) -> None:
-        """Other data for a finished run: its validation or test split if it has one, or else all of it."""
+    def _split(self, rows: list[Row], training: bool) -> Any:
+        split = self.split_of(rows, training)
+        split.hashes = self.hashes_of(rows)
+        if training and rows:
+            clusters = clusters_of(rows, split.hashes.clusters().tolist())
+            number_of = {row: number for number, cluster in enumerate(clusters) for row in cluster}
+            split.groups = np.resize([number_of[row] for row in rows], len(split))  # samples come from rows in turn
+        return split
+
+    def _score_one_split(self, rows: list[Row]) -> None:
+        """For a finished run: the split that is asked for, or else validation, or test, or all there is."""
         names = {row.split for row in rows}
-        name = next((name for name in ("val", "test") if name in names), "train")
-        if len(names) > 1:
-            self.console.note(f"Scoring the {name} split.")
+        self.val_name = self.context.scored_split or next((name for name in ("val", "test") if name in names), "all")
+        if self.val_name not in (*names, "all"):
+            raise UserError(f"has no {self.val_name} split.", "path")
+        rows = self._checked([row for row in rows if self.val_name in (row.split, "all")])
+        self.prepare(rows)
         self.classes = self.context.scored_classes or []
-        self.val = self.split_of(self._checked([row for row in rows if row.split == name]), False)
+        self.val = self._split(rows, False)
+
+    def _find(self, sentence: str) -> None:
+        self.findings += (sentence,)
+        self.console.warn(sentence)
 
     def _choose(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
         by_split = defaultdict(list)
@@ -100,8 +119,9 @@ class RowDataset(Dataset):
             by_split[row.split].append(row)
         train = by_split["train"]
         val = [] if self.validation == "holdout" else by_split["test" if self.validation == "test" else "val"]
-        if not train:
-            raise UserError(f"holds no training {self.noun}.", "path")
+        if not train and (self.context.scored_classes is None or self.context.scored_split == "train" or not val):
+            hint = " What is named for validation or test is never trained on." * bool(rows)
+            raise UserError(f"holds no training {self.noun}.{hint}", "path")
         if self.validation == "test" and not val:
             raise UserError('is "test", but the data has no test split.', "validation")
         if val and labels_of(train) and not labels_of(val):
@@ -115,12 +135,31 @@ class RowDataset(Dataset):
             )
         return train, val
 
+    def _given_splits(self, train: list[Row], val: list[Row]) -> tuple[list[Row], list[Row]]:
+        readable = self._checked(limited(train, self.limit, self.seed) + limited(val, self.limit, self.seed))
+        train, val = ([row for row in readable if (row.split == "train") == side] for side in (True, False))
+        if not val:
+            raise UserError(f"none of the validation {self.noun} can be read.", "path")
+        if self.context.format == 1:
+            validated = {row.content for row in val}
+            return [row for row in train if row.content not in validated or row.label is not None] or train, val
+        return self._without_copies_of(val, train), val
+
     def _hold_out(self, train: list[Row], listed: list[Row]) -> tuple[list[Row], list[Row]]:
         pool = self._checked(limited(train, self.limit and math.ceil(self.limit / (1 - self.holdout)), self.seed))
-        chosen = held_out(pool, self.holdout, self.seed)
+        hashes, trained = self.hashes_of(pool), self.context.trained
+        barred = set(compress(pool, hashes.among(trained))) if trained else set()
+        if self.context.format == 1:
+            chosen = held_out_in_format_1(pool, self.holdout, self.seed)
+        else:
+            chosen = held_out(clusters_of(pool, hashes.clusters().tolist()), self.holdout, self.seed, barred)
         if not chosen:
-            raise UserError(
-                f"too few different {self.noun}, or too few groups, to hold any out for validation. Add more.", "path"
+            cause = f"different {self.noun}, or too few groups," + " that were not trained on" * bool(barred)
+            raise UserError(f"too few {cause} to hold any out for validation. Add more.", "path")
+        if unscored := sorted(labels_of(pool) - labels_of(chosen)):
+            self._find(
+                f"The scores cover {len(labels_of(chosen)):,} of {len(labels_of(pool)):,} classes. These have too few "
+                f"groups or different {self.noun} to hold any out: {some(unscored)}."
             )
         untouched = (
             ' The test split is not used; data.validation = "test" would.'
@@ -135,13 +174,13 @@ class RowDataset(Dataset):
 
     def _checked(self, rows: list[Row]) -> list[Row]:
         """The rows that can be read, in the order of their contents."""
-        results = self.hashes([row.source for row in rows])
+        results = self.scanned([row.source for row in rows])
         faults = []
         for row, result in zip(rows, results, strict=True):
             if isinstance(result, str):
                 faults.append(f"\n  {row.source.name}: {result}")
             else:
-                row.content = result
+                row.content, row.likeness = result[:16], result[16:]
         listing = "".join(faults[:_MOST_NAMED]) + (
             f"\n  and {len(faults) - _MOST_NAMED:,} more" if faults[_MOST_NAMED:] else ""
         )
@@ -154,15 +193,19 @@ class RowDataset(Dataset):
         return sorted((row for row in rows if row.content), key=lambda row: (row.content, row.label or ""))
 
     def _without_copies_of(self, val: list[Row], train: list[Row]) -> list[Row]:
-        """Unlabelled pools often take in the validation images. Labelled copies are the given split's, and stay."""
-        validated = {row.content for row in val}
-        kept = [row for row in train if row.content not in validated or row.label is not None] or train
-        if len(kept) < len(train):
-            self.console.note(
-                f"Leaving out the unlabelled copies of validation {self.noun}: {len(train) - len(kept):,}."
+        is_copy = self.hashes_of(train).among(self.hashes_of(val))
+        copies, kept = list(compress(train, is_copy)), list(compress(train, ~is_copy))
+        if not copies:
+            return train
+        examples = some((row.source.name for row in copies), 3)
+        if not kept or labels_of(train) != labels_of(kept):
+            whose = f" of {some(sorted(labels_of(train) - labels_of(kept)))}" if kept else ""
+            raise UserError(
+                f"all the training {self.noun}{whose} have copies in validation, such as {examples}. "
+                'Give splits that differ, or set this to "holdout".',
+                "validation",
             )
-        if copies := [row.source.name for row in kept if row.content in validated]:
-            self.console.warn(
-                f"validation has copies of these training {self.noun}, which flatters it: {some(copies, 3)}."
-            )
+        self.left_out = {"copies": len(copies)}
+        self._find(f"Training leaves out {len(copies):,} {self.noun} that have copies or near copies in validation.")
+        self.console.note(f"They are {examples}.")
         return kept

@@ -1,5 +1,6 @@
 """From tables to rows: which files to read, and which column holds what."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 from kdforge import UserError, suggest
 from kdforge_plugins.datasets.files import is_litter
-from kdforge_plugins.datasets.rows import UNLABELLED, some
+from kdforge_plugins.datasets.rows import UNLABELLED, some, split_in_name
 from kdforge_plugins.datasets.sheet import Sheet, plain_name
 
 Names = Mapping[str, Sequence[Sequence[str]]]
@@ -33,13 +34,26 @@ class Reader:
 
     def tables(self, path: Path, endings: Sequence[str]) -> list[tuple[Path, str]]:
         """The tables to read, each with the split of its rows."""
-        tables = tables_at(path, endings)
-        by_split = [table for table in tables if table.stem.lower() in self.splits]
-        if not tables or (len(tables) > 1 and not by_split):
-            kinds = " or ".join(endings)
-            found = f"several tables ({some(table.name for table in tables)})" if tables else f"no {kinds} table"
-            raise UserError(f"{path} holds {found}. Give the path of the one with the labels.", "path")
-        return [(t, self.splits[t.stem.lower()] if len(by_split) > 1 else "train") for t in by_split or tables]
+        tables, by_split = tables_at(path, endings), defaultdict(list)
+        for table in tables:
+            by_split[split_in_name(table.stem, self.splits)].append(table)
+        if "train" not in by_split and None in by_split:
+            by_split["train"] = by_split[None]
+        chosen = []
+        for split in filter(None, by_split):
+            named = [table for table in by_split[split] if table.stem.lower() in self.splits] or by_split[split]
+            if len(named) > 1 and named[0].stem.lower() not in self.splits:
+                raise UserError(
+                    f"{path} holds several tables ({some(table.name for table in named)}) that could be its {split} "
+                    "split. Give the path of the one with the labels, or move the others away.",
+                    "path",
+                )
+            chosen += [(table, split) for table in named]
+        if not chosen:
+            raise UserError(f"{path} holds no {' or '.join(endings)} table.", "path")
+        if unused := sorted(table.name for table in set(tables) - {table for table, _ in chosen}):
+            self.options.console.note(f"Not using {some(unused)}.")
+        return sorted(chosen)
 
     def rows(self, sheet: Sheet, default_split: str) -> Iterator[tuple[str, str, dict[str, str | None]]]:
         """Each row's place, its split, and its cell for each role."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from kdforge import UserError
-from kdforge_plugins.images.decode import FORMATS
-from kdforge_plugins.images.sources import File, Picture, Source
+from kdforge import Facts, UserError
+from kdforge_plugins.images.decode import opened
+from kdforge_plugins.images.sources import File, Picture, Source, with_bits
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 # A file named so was meant as a picture, so it is reported if it can't be read, never passed over.
@@ -34,7 +34,7 @@ def files_under(folder: Path) -> Iterator[tuple[tuple[str, ...], str]]:
         try:
             with os.scandir(path) as listing:
                 entries = sorted(
-                    (entry.name, entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in listing
+                    (entry.name, _is_folder(entry), entry.is_symlink() or entry.is_file()) for entry in listing
                 )
         except OSError as error:
             raise UserError(f"can't list {path}: {error.strerror}.") from error
@@ -47,12 +47,16 @@ def files_under(folder: Path) -> Iterator[tuple[tuple[str, ...], str]]:
     return walk(str(folder), (), ())
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (`is_dir` raises on a loop)
+
+
 def is_image(path: str) -> bool:
     """By its ending, or else by its first bytes."""
     if path.lower().endswith(_PICTURE_ENDINGS):
         return True
     try:
-        with Image.open(path, formats=FORMATS):
+        with opened(path):
             return True
     except Image.DecompressionBombError:
         return True
@@ -78,8 +82,8 @@ def found_in[Found](item: str | os.PathLike[str], find: Callable[[Path], list[Fo
     return found
 
 
-def given_images(items: Iterable[Any]) -> list[Source]:
-    """The images in these files, folders and Pillow images."""
+def given_images(items: Iterable[Any], facts: Facts) -> list[Source]:
+    """The images in these files, folders and Pillow images, for a student with these facts."""
 
     def at(path: Path) -> list[str]:
         return [file for _, file in images_under(path)] if path.is_dir() else [str(path)]
@@ -90,4 +94,4 @@ def given_images(items: Iterable[Any]) -> list[Source]:
             sources.append(Picture(item, f"image {len(sources)}"))
         else:
             sources += map(File, found_in(item, at, "images"))
-    return sources
+    return with_bits(sources, facts)

@@ -9,6 +9,7 @@ import numpy as np
 from kdforge import UserError
 from kdforge_plugins.datasets.files import images_under
 from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.sources import File
@@ -16,7 +17,7 @@ from kdforge_plugins.images.split import ImageSplit
 
 
 @dataclass(eq=False, kw_only=True)
-class ImageDataset(ClassDataset):
+class ImageDataset(Pictured, ClassDataset):
     task, noun = "classification", "images"
 
     unlabelled: Annotated[Path | None, "a folder of more training images, without labels"] = None

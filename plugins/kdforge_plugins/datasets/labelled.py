@@ -1,5 +1,6 @@
 """Data sets whose samples have classes: one class list for every split, and evening out skewed ones."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -9,6 +10,8 @@ import numpy as np
 from kdforge import UserError, digest, suggest
 from kdforge_plugins.datasets.base import RowDataset
 from kdforge_plugins.datasets.rows import Row, labels_of, some
+
+_MARK = r"\W+|[#<]?n/?a>?|nan|null|none|missing|unknown|total"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,6 +79,17 @@ class ClassDataset(RowDataset):
             split.class_weights = weights
         else:
             split.sampling_weights = np.where(split.labelled, weights[split.labels], 1.0).astype(np.float64)
+
+
+def refuse_marks(rows: list[Row], any_word: bool = False) -> None:
+    """Beside numbers, a mark for a missing value must not pass for a class; with `any_word`, nor may a rare word."""
+    counts = Counter(row.label for row in rows if row.label is not None)
+    words = sorted(name for name in counts if not re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]*)?", name))
+    are_marks = all(re.fullmatch(_MARK, name.casefold()) for name in words)
+    are_rare = len(words) < len(counts) / 2 or sum(counts[name] for name in words) < counts.total() / 10
+    if words and len(counts) - len(words) > 1 and (are_marks or (any_word and are_rare)):
+        fix = "Leave a missing label empty or, if these are classes, list every class in data.class_order."
+        raise UserError(f"the labels are numbers, except {some(map(repr, words))}. {fix}", "path")
 
 
 def _refuse_twins(classes: list[str]) -> None:

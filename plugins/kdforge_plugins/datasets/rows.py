@@ -1,7 +1,8 @@
 """A sample as a data set lists it, and the usual names for splits."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +16,26 @@ UNLABELLED = ("unlabelled", "unlabeled")
 
 @dataclass(slots=True, eq=False)
 class Row:
-    """`source` has a `name`. `split` is "train", "val" or "test". Rows of one `group` stay in one split."""
+    """`source` has a `name`. `split` is "train", "val" or "test". Rows of one `group` stay in one split.
+
+    `content` is a hash of the sample as it is stored. `likeness` starts with one that is the same for its copies.
+    """
 
     source: Any
     label: str | None = None
     split: str = "train"
     group: str | None = None
     content: bytes = b""
+    likeness: bytes = b""
 
     def __post_init__(self) -> None:
         self.label = self.label and unicodedata.normalize("NFC", self.label)  # macOS spells accents apart
+
+
+def split_in_name(name: str, splits: Mapping[str, str]) -> str | None:
+    """That of a file called `train`, `val_labels` or `test-00001`. None if it names none, or several."""
+    named = {splits[word] for word in re.findall("[a-z]+", name.lower()) if word in splits}
+    return named.pop() if len(named) == 1 else None
 
 
 def labels_of(rows: Iterable[Row]) -> set[str]:

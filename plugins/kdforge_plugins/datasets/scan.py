@@ -21,8 +21,8 @@ _SLOW_SECONDS = 0.001  # for one image; below it, threads only fight over the in
 
 
 def scan(sources: Sequence[Source], name: object, noun: str, console: Console) -> list[bytes | str]:
-    """For each source, the hash of its contents, or else what is wrong with it. `name` tells the data set."""
-    path = cache_folder() / "kdforge-scans" / f"{digest(name, Path(decode.__file__).read_bytes())}.npz"
+    """For each source, its `checked_hash`, or else what is wrong with it. `name` tells the data set."""
+    path = cache_folder() / "kdforge-scans" / f"{digest(name, noun, decode.VERSION)}.npz"
     known, started = _recalled(path), time.time_ns()
     keys = [_key(source, started) for source in sources]
     results: list[bytes | str] = [known.get(key, b"") for key in keys]
@@ -69,11 +69,13 @@ def _key(source: Source, now_ns: int) -> bytes:
 
 def _recalled(path: Path) -> dict[bytes, bytes]:
     with suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile), path.open("rb") as file:
-        packed = np.load(file)["pairs"].tobytes()
-        return {packed[start : start + 16]: packed[start + 16 : start + 32] for start in range(0, len(packed), 32)}
+        table = np.load(file)["rows"]
+        packed, width = table.tobytes(), table.shape[1]
+        return {packed[at : at + 16]: packed[at + 16 : at + width] for at in range(0, len(packed), width)}
     return {}
 
 
 def _remember(path: Path, known: dict[bytes, bytes]) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, pairs=np.frombuffer(b"".join(key + value for key, value in known.items()), np.uint8))
+    packed = np.frombuffer(b"".join(key + value for key, value in known.items()), np.uint8)
+    with suppress(OSError), replacing(path) as draft, draft.open("wb") as file:  # it only saves time
+        np.savez(file, rows=packed.reshape(len(known), -1))

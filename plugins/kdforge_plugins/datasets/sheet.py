@@ -4,16 +4,16 @@ import csv
 import io
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas
 
 from kdforge import UserError
 
 _MOST_BYTES = 2_000_000_000
-
-csv.field_size_limit(_MOST_BYTES)  # a cell may be a whole document
 
 
 @dataclass(frozen=True)
@@ -65,33 +65,71 @@ def as_cell(value: object) -> str:
 def read_sheet(path: Path, separator: str | None, encoding: str, rows: int | None = None) -> Sheet:
     whole = _text_of(path, encoding)
     text = re.sub(r"\A(?:[,;\t ]*\n)+", "", whole)  # pandas takes the separator and the width from the first line
-    first_line = text.partition("\n")[0]
-    # Many TSV files quote nothing, and a stray quote would swallow the rows after it.
-    bare = separator == "\t" and len({line.count("\t") for line in text.split("\n") if line.strip()}) == 1
+    first_line, first = text.partition("\n")[0], 2 + whole.count("\n") - text.count("\n")
     try:
-        frame = pandas.read_csv(
-            io.StringIO(text),
-            sep=separator or ("," if re.fullmatch(r'"?[\w ]*"?', first_line) else None),  # one column has no separator
-            engine="python",
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-            nrows=rows,
-        )
+        separator = separator or _separator_of(first_line)
+        cells = _tab_separated(text, rows) if separator == "\t" else _cells(text, separator, rows)
     except (ValueError, csv.Error) as error:
         raise UserError(
             f"can't read {path} as a table ({error}). Its first line, {first_line[:80]!r}, must be the header, "
             "and a cell that holds the separator needs quotes.",
             "path",
         ) from None
-    cells = [[cell.strip() for cell in row] for row in frame.fillna("").to_numpy().tolist()]
-    if bare:
-        cells = [list(map(_unquoted, row)) for row in cells]
-    first = 2 + whole.count("\n") - text.count("\n")
+    if (row := _swallowing_row(cells, separator)) is not None:
+        raise UserError(
+            f"a quote in row {first + row - 1} of {path} takes the rows after it into one cell. Close or remove it.",
+            "path",
+        )
     return Sheet(path, cells[0], [(n, row) for n, row in enumerate(cells[1:], first) if any(row) and row != cells[0]])
+
+
+def _separator_of(header: str) -> str:
+    if re.fullmatch(r'"?[\w ]*"?', header):  # one column has none
+        return ","
+    return "\t" if "\t" in header else csv.Sniffer().sniff(header).delimiter
+
+
+def _cells(text: str, separator: str, rows: int | None, quoting: Any = csv.QUOTE_MINIMAL) -> list[list[str]]:
+    before = csv.field_size_limit(_MOST_BYTES)  # a cell may be a whole document
+    try:
+        frame = pandas.read_csv(
+            io.StringIO(text),
+            sep=separator,
+            engine="python",
+            header=None,
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            quoting=quoting,
+            nrows=rows,
+        )
+    finally:
+        csv.field_size_limit(before)
+    return [[cell.strip() for cell in row] for row in frame.fillna("").to_numpy().tolist()]
+
+
+def _tab_separated(text: str, rows: int | None) -> list[list[str]]:
+    """Many such files quote nothing, so a quote joins lines only where they would not be whole rows on their own."""
+    tabs = [line.count("\t") for line in text.split("\n") if line.strip()]
+    if len(set(tabs)) > 1:
+        with suppress(ValueError, csv.Error):
+            cells = _cells(text, "\t", rows)
+            if not any("\n" in cell and cell.count("\t") >= tabs[0] for row in cells for cell in row):
+                return cells
+    return [list(map(_unquoted, row)) for row in _cells(text, "\t", rows, csv.QUOTE_NONE)]
+
+
+def _swallowing_row(cells: list[list[str]], separator: str) -> int | None:
+    """The first with a cell of several lines that each begin or end as the table's rows do, with a known label."""
+    starts, ends = ({row[side] for row in cells[1:] if row[side]} for side in (0, -1))
+    for number, row in enumerate(cells):
+        for cell in (cell for cell in row if "\n" in cell):
+            lines = [line.split(separator) for line in cell.split("\n") if line.strip()]
+            begin = all(len(line) > 1 and line[0].strip() in starts for line in lines[1:])
+            if begin or all(len(line) > 1 and line[-1].strip() in ends for line in lines[:-1]):
+                return number
+    return None
 
 
 def _unquoted(cell: str) -> str:

@@ -12,6 +12,7 @@ from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, 
 from kdforge_plugins.datasets.files import images_under
 from kdforge_plugins.datasets.folder import split_folders
 from kdforge_plugins.datasets.image_set import ImageDataset
+from kdforge_plugins.datasets.labelled import refuse_marks
 from kdforge_plugins.datasets.locate import Locator
 from kdforge_plugins.datasets.rows import SPLITS, Row, some
 from kdforge_plugins.datasets.sheet import Sheet, read_sheet
@@ -82,6 +83,11 @@ class Table(ImageDataset):
         reader.refuse_faults()
         self._validate_on_a_fold([pair for pair in rows.values() if pair[0].split == "train"], list(rows.values()))
         return [row for row, _ in rows.values()]
+
+    def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
+        if not self.class_order:
+            refuse_marks(train + val)
+        return super().classes_of(train, val)
 
     def _read(
         self, reader: Reader, sheet: Sheet, default_split: str, locator: Locator

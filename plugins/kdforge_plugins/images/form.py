@@ -13,6 +13,7 @@ Fit = Literal["crop", "pad", "squash"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 TIMM_CROP_MODES: dict[Fit, str] = {"crop": "center", "pad": "border", "squash": "squash"}
 
+_LONGEST = 16  # times its shorter side, beyond which an image is cut down first
 _OVERSAMPLING = 2  # a JPEG decoded at this many times the final size resizes much as the full one does
 
 
@@ -49,7 +50,7 @@ class ImageForm:
     @property
     def fill(self) -> tuple[int, ...]:
         """The colour of padding, which normalises to zero."""
-        return tuple(round(255 * mean) for mean in self.mean)
+        return tuple(round(255 * min(mean, 1)) for mean in self.mean)
 
     @property
     def resample(self) -> Image.Resampling:
@@ -63,8 +64,21 @@ class ImageForm:
         return image.convert("L") if self.channels == 1 else image
 
     def for_evaluation(self, image: Image.Image) -> Image.Image:
-        framed = _timm_evaluation(self)(self.coloured(image))
+        framed = _timm_evaluation(self)(self.coloured(self._not_too_long(image)))
         return framed.resize(self.size[::-1], self.resample) if framed.size != self.size[::-1] else framed
+
+    def _not_too_long(self, image: Image.Image) -> Image.Image:
+        """timm enlarges all of an image before it crops, which takes gigabytes for a thin one."""
+        width, height = image.size
+        longest = _LONGEST * min(width, height) * max(self.frame_aspect, 1 / self.frame_aspect)
+        if self.fit == "squash" or max(width, height) <= longest:
+            return image
+        if self.fit == "pad":  # where it would shrink the shorter side to nothing
+            side = min(self.frame_size)
+            is_lost = min(width, height) * side < max(width, height)
+            return image.resize((side, 1) if width > height else (1, side), self.resample) if is_lost else image
+        left, top = (int(max(0, side - longest) // 2) for side in image.size)
+        return image.crop((left, top, width - left, height - top))
 
 
 @cache

@@ -2,22 +2,32 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from kdforge import UserError
+from kdforge import Facts, UserError
 from kdforge_plugins.images.decode import BadImage, decode, upright_rgb
+from kdforge_plugins.images.likeness import LEAST_SIDE, likeness
 
 
 class Source:
-    __slots__ = ()
+    __slots__ = ("_bits",)
 
     name: str
     """Shown to the user."""
+
+    @property
+    def bits(self) -> int:
+        """The data set's range of 16-bit pixels, or 0 for the image's own."""
+        return getattr(self, "_bits", 0)
+
+    @bits.setter
+    def bits(self, bits: int) -> None:
+        self._bits = bits
 
     @property
     def changed_ns(self) -> int:
@@ -26,7 +36,7 @@ class Source:
 
     def image(self, least_side: float = float("inf")) -> Image.Image:
         with self.opened() as file:
-            return decode(file, least_side)
+            return decode(file, least_side, self.bits)
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
@@ -45,11 +55,25 @@ class Source:
         return None
 
     def checked_hash(self) -> bytes:
-        """A hash of the contents, once they are known to decode."""
+        """16 bytes of a hash of the contents as they are stored, and then their `likeness`."""
         with self.opened() as file:
-            decode(file, least_side=1)
+            image = decode(file, LEAST_SIDE)
             file.seek(0)
-            return hashlib.file_digest(file, "sha256").digest()[:16]  # type: ignore[call-overload]
+            return file_hash(file) + likeness([image])
+
+
+def with_bits[Sources: Iterable[Source]](sources: Sources, facts: Facts) -> Sources:
+    """The sources, set to a saved student's range of 16-bit pixels. Students of format 1 took all 16 bits."""
+    for source in sources:
+        source.bits = facts.get("bits", 16)
+    return sources
+
+
+def file_hash(file: BinaryIO) -> bytes:
+    hasher = hashlib.sha256()
+    while chunk := file.read(2**20):  # `file_digest` takes longer to set up than a small file takes to hash
+        hasher.update(chunk)
+    return hasher.digest()[:16]
 
 
 class File(Source):
@@ -96,7 +120,7 @@ class Picture(Source):
         self._picture, self.name = picture, name
 
     def image(self, least_side: float = float("inf")) -> Image.Image:
-        return upright_rgb(self._picture.copy())
+        return upright_rgb(self._picture.copy(), self.bits)
 
 
 class Pixels(Source):
@@ -110,5 +134,8 @@ class Pixels(Source):
     def image(self, least_side: float = float("inf")) -> Image.Image:
         return Image.fromarray(self._array).convert("RGB")
 
+    def stamp(self) -> str:
+        return hashlib.sha256(repr(self._array.shape).encode() + self._array.tobytes()).hexdigest()[:32]
+
     def checked_hash(self) -> bytes:
-        return hashlib.sha256(repr(self._array.shape).encode() + self._array.tobytes()).digest()[:16]
+        return bytes.fromhex(self.stamp()) + likeness([self.image()])

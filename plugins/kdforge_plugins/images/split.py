@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ from PIL import Image
 from torch import Tensor
 
 from kdforge import Split, Targets, digest
-from kdforge_plugins.images import on_device
+from kdforge_plugins.images import decode, on_device
 from kdforge_plugins.images.augment import Augment, Mix, View, cropped, draw_mix, draw_view, finished, in_pixels
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import Source
 
+VERSION = 1  # of stored outputs: raise it whenever the same image would give another view
 _SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
 _KEPT_BYTES = min(4_000_000_000, psutil.virtual_memory().total // 6)
 
@@ -48,7 +48,7 @@ class ImageSplit(Split):
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        code = [digest(file.read_bytes()) for file in sorted(Path(__file__).parent.glob("*.py"))]
+        code = VERSION, decode.VERSION, self.sources[0].bits if self.sources else 0
         libraries = [version(name) for name in ("pillow", "timm", "torchvision")]
         views = (self.augment, self.seed) if self.augment else None
         return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
@@ -56,6 +56,11 @@ class ImageSplit(Split):
     def unmixed(self) -> ImageSplit:
         mixing = self._mixing_in(0)
         return replace(self, augment=replace(mixing, mixup=0.0, cutmix=0.0)) if mixing else self
+
+    def subset(self, rows: np.ndarray) -> ImageSplit:
+        sources, contents = [self.sources[row] for row in rows], digest(self.contents, rows.tobytes())
+        plain: dict[str, Any] = dict.fromkeys(("augment", "class_weights", "sampling_weights"))
+        return replace(self, sources=sources, labels=self.labels[rows], contents=contents, **plain)
 
     def _mixing_in(self, view: int) -> Augment | None:
         return self._mixing if self._mixing and (view + 1) % self._mixing.mix_every == 0 else None

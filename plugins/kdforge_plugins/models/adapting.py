@@ -17,7 +17,7 @@ from kdforge import Adaptation, ModelContext, Outputs, Split, Teacher, UserError
 from kdforge_plugins.datasets.rows import some
 from kdforge_plugins.models.classifier import NEW, Classifier
 from kdforge_plugins.models.known_rows import known_rows, rows_by_name
-from kdforge_plugins.models.probe import PENALTIES, fit_probe
+from kdforge_plugins.models.probe import PENALTIES, VERSION, fit_probe
 
 _TRIAL_ROWS = 256
 _SCORED_ROWS = 2048  # of the validation set: plenty to tell a teacher from chance
@@ -171,7 +171,7 @@ class Adapting(Teacher):
                 known: Any = tuple(part.to(device) for part in given) or None
                 return fit_probe(embeddings.to(device), labels.to(device), classes, meter.advance, known)
 
-        self._probe = adaptation.remembered(compute, embeddings, labels, classes, fit_probe, *given)
+        self._probe = adaptation.remembered(compute, embeddings, labels, classes, VERSION, *given)
 
     def _refuse_chance(self, adaptation: Adaptation) -> None:
         val = adaptation.data.val

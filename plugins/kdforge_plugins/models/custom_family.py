@@ -65,4 +65,4 @@ class CustomTeacher(Custom, ImageTeacher):
 
 @dataclass(eq=False, repr=False)
 class CustomStudent(Custom, ImageStudent):
-    """Your own `nn.Module`. Loading the saved student runs `file` again, so keep it where it is."""
+    """Your own `nn.Module`. Its source is saved with it."""

@@ -11,11 +11,12 @@ from kdforge_plugins.models.known_rows import known_rows
 from kdforge_plugins.models.teacher import ImageAdapting
 
 RunPath = Annotated[Path, "the run's folder"]
+TrustCode = Annotated[bool, "run its Python, even if it is someone else's"]
 
 
-def _student_at(path: Path) -> ImageModel:
+def _student_at(path: Path, trust_code: bool) -> ImageModel:
     try:
-        model = load(path).student.cpu()
+        model = load(path, trust_code=trust_code).student.cpu()
     except UserError as error:
         raise UserError(str(error), "path") from error
     if not isinstance(model, ImageModel):
@@ -29,16 +30,17 @@ class RunTeacher(ImageAdapting):
     """The student of an earlier run."""
 
     path: RunPath
+    trust_code: TrustCode = False
 
     def classifier(self, context: ModelContext) -> ImageModel:
-        model = _student_at(self.path)
+        model = _student_at(self.path, self.trust_code)
         if isinstance(frame := context.student_form, ImageForm):
             model.set_form(replace(model.input_form, fit=frame.fit, frame_aspect=frame.frame_aspect))
         return model
 
 
-def run_student(context: ModelContext, *, path: RunPath) -> ImageModel:
+def run_student(context: ModelContext, *, path: RunPath, trust_code: TrustCode = False) -> ImageModel:
     """The student of an earlier run, with new rows in its classifier for the classes that are new."""
-    model = _student_at(path)
+    model = _student_at(path, trust_code)
     model.set_classes(context.classes, known_rows(model, context, model.namings))
     return model

@@ -35,6 +35,7 @@ class ImageModel(Classifier):
     An embedding head lives beside the network, whose own classifier then only receives the folded weights.
     """
 
+    version = 1
     input_form: ImageForm
     _scale: Tensor
     _shift: Tensor

@@ -168,7 +168,10 @@ def grey_stem(module: nn.Module) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "config.json").read_bytes())
+    try:
+        return json.loads((folder / "config.json").read_bytes())
+    except ValueError as error:
+        raise UserError(f"{folder / 'config.json'} is damaged ({error}).") from error
 
 
 @contextmanager

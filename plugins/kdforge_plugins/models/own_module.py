@@ -20,6 +20,8 @@ class OwnModule:
         """The factory is passed those of `offered` that it takes."""
         try:
             namespace = vars(import_file(self.file))
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"{self.file} failed to load ({type(error).__name__}: {error}).", "file") from error
         if not callable(factory := namespace.get(self.factory)):

@@ -29,7 +29,8 @@ class Crops(Reporter):
 
     def panels(self) -> list[Panel]:
         text = "From the first validation pictures, where a bicubic enlargement errs most. Each PSNR is the picture's."
-        return [Panel(title="Crops side by side", text=text, pictures=[crop for row in self._rows for crop in row])]
+        pictures = [crop for row in self._rows for crop in row]
+        return [Panel(title="Crops side by side", text=text, pictures=pictures, holds="images")]
 
 
 def _hardest_box(blurred: np.ndarray, sharp: np.ndarray) -> tuple[int, int, int, int]:

@@ -7,9 +7,9 @@ from PIL import Image
 from pydantic import Field
 
 from kdforge import UserError, digest
-from kdforge_plugins.datasets.base import RowDataset
 from kdforge_plugins.datasets.files import images_under
 from kdforge_plugins.datasets.folder import rows_in_folders
+from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row, some
 from kdforge_plugins.images import decode
 from kdforge_plugins.images.sources import File
@@ -17,7 +17,7 @@ from kdforge_plugins.super_resolution.tiles import Tiles, cut
 
 
 @dataclass(eq=False, kw_only=True)
-class Photographs(RowDataset):
+class Photographs(Pictured):
     """Any folder of photographs, as pairs of a sharp tile and its bicubic reduction. Other files are ignored.
 
     Whole pictures are held out, unless the folder has `train` and `val` folders. Each is scored on its middle.
@@ -72,6 +72,6 @@ class Photographs(RowDataset):
 
 def _shorter_side(path: str) -> int | None:
     """From the header. None for a damaged file, which the scan names."""
-    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=decode.FORMATS) as image:
+    with suppress(OSError, ValueError, Image.DecompressionBombError), decode.opened(path) as image:
         return min(image.size)
     return None

@@ -46,7 +46,7 @@ class SuperResolution(Task):
     score, score_unit = "psnr", "dB"
 
     def __init__(self, facts: Facts) -> None:
-        self._scale = facts["scale"]
+        self._facts, self._scale = facts, facts["scale"]
 
     def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
         if outputs.prediction is None:
@@ -70,7 +70,7 @@ class SuperResolution(Task):
         raise UserError("start from the shipped recipe: kdforge run super_resolution --data FOLDER")
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
-        sources = given_images(items)
+        sources = given_images(items, self._facts)
         return [source.name for source in sources], _Whole(sources)
 
     def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterator[dict[str, Any]]:

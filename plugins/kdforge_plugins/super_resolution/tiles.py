@@ -2,9 +2,8 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,9 +14,9 @@ from kdforge import Console, Split, Targets, UserError, digest
 from kdforge_plugins.images import decode
 from kdforge_plugins.images.sources import Source
 from kdforge_plugins.images.split import mapped
-from kdforge_plugins.super_resolution import pixels
 from kdforge_plugins.super_resolution.pixels import SmallForm, as_floats, shrunk
 
+VERSION = 1  # of stored outputs: raise it whenever the same picture would give other tiles
 _MOST_BYTES = 8_000_000_000
 
 
@@ -61,9 +60,13 @@ class Tiles(Split):
 
     def __post_init__(self) -> None:
         self.labelled = np.ones(len(self.tiles), bool)
-        code = [Path(str(file)).read_bytes() for file in (__file__, pixels.__file__, decode.__file__)]
+        code = VERSION, decode.VERSION, self.sources[0].bits if self.sources else 0
         settings = self.tiles.shape, self.scale, self.crop, self.seed
-        self.fingerprint = digest(self.contents, settings, version("pillow"), *code)
+        self.fingerprint = digest(self.contents, settings, version("pillow"), code)
+
+    def subset(self, rows: np.ndarray) -> Tiles:
+        sources = [self.sources[row % len(self.sources)] for row in rows]
+        return replace(self, sources=sources, contents=digest(self.contents, rows.tobytes()), tiles=self.tiles[rows])
 
     def _sharp(self, row: int, view: int) -> np.ndarray:
         if not self.crop:

@@ -95,11 +95,13 @@ class ImageReport(ClassReport):
             )
             lines = [*(f"{role}: {name}" for role, name in named.items() if name), PurePath(source.name).name]
             pictures.append(Picture(encoded.getvalue(), "\n".join(lines), "jpeg", _SIDE))
-        return replace(panel, pictures=pictures)
+        return replace(panel, pictures=pictures, holds="images")
 
 
 class TextReport(ClassReport):
     def showing(self, panel: Panel, answers: Answers) -> Panel:
         split: Any = self._data.val
         rows = [[split.sources[row].shown[:_CHARACTERS], *named.values()] for row, named in answers.items()]
-        return replace(panel, header=["Text", *map(str.title, next(iter(answers.values()), ()))], rows=rows)
+        return replace(
+            panel, header=["Text", *map(str.title, next(iter(answers.values()), ()))], rows=rows, holds="texts"
+        )

@@ -7,7 +7,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from kdforge import Console, Dataset, Reporter, Split
+from kdforge import Console, Dataset, Facts, Reporter, Split
 from kdforge_plugins.datasets.files import given_images
 from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment
@@ -20,6 +20,11 @@ from kdforge_plugins.tasks.template import recipe_for
 
 class Classification(Classifying):
     """One class for each image."""
+
+    facts: Facts = Dataset.facts
+
+    def __init__(self, facts: Facts = facts) -> None:
+        self.facts = facts
 
     def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
         """The recipe's own, with crops if it has none, and the default: what suits a teacher may not suit labels."""
@@ -56,5 +61,5 @@ class Classification(Classifying):
         return recipe_for(data, data_table, hardware, console, teacher, student)
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
-        sources = given_images(items)
+        sources = given_images(items, self.facts)
         return [source.name for source in sources], ImageSplit(sources, np.full(len(sources), -1))

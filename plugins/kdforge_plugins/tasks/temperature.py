@@ -14,7 +14,7 @@ _LEAST_LABELLED, _WIDEST = 20, math.log(20)
 
 
 class Temperature(Calibration):
-    """Fitted on every other labelled validation sample, and judged on the rest."""
+    """Fitted on every other labelled validation sample, and kept only if it does the rest no harm."""
 
     def __init__(self, student: Student, data: Dataset) -> None:
         if data.val.labelled.sum() < _LEAST_LABELLED:
@@ -42,6 +42,7 @@ class Temperature(Calibration):
             return calibration_error(confidence, guesses == labels[1::2])
 
         fitted = math.exp(minimize_scalar(loss, bounds=(-_WIDEST, _WIDEST)).x)
+        fitted = fitted if error(fitted) <= error(1) else 1.0
         return {
             "calibration.temperature": fitted,
             "calibration.ece_before": error(1),

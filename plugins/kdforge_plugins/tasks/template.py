@@ -111,7 +111,7 @@ def _students(width: int, height: int, hardware: dict[str, Any], pinned: str) ->
         size = [max(32, round(side * factor / 32) * 32) for factor in (aspect**-0.5, aspect**0.5)]
         return candidates.students(size, {"fit": "squash"}, pinned)
     shrunk = {"train_size": side - 32} if side >= 160 else {}
-    return candidates.students(side, {} if small else shrunk | {"crop_pct": 0.85}, pinned)
+    return candidates.students(side, {} if small else shrunk | {"crop_pct": 0.75}, pinned)
 
 
 def _losses(data: Any, labelled: int, views: int) -> list[str]:

@@ -13,7 +13,7 @@ from kdforge import UserError
 from kdforge_plugins.datasets.arrow import has_parquet, parts_of
 from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, Names, Reader, has_column, tables_at
 from kdforge_plugins.datasets.files import starts_with_images
-from kdforge_plugins.datasets.labelled import ClassDataset
+from kdforge_plugins.datasets.labelled import ClassDataset, refuse_marks
 from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
 from kdforge_plugins.datasets.sheet import Sheet, as_cell, read_json_lines, read_lines, read_sheet
 from kdforge_plugins.datasets.table import IMAGE_NAMES
@@ -22,6 +22,7 @@ from kdforge_plugins.text.split import Text, TextAugment, TextSplit
 _JSON = (".jsonl", ".ndjson", ".json")
 ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson")
 _SPLITS = SPLITS | {"dev": "val"} | {name: name for name in UNLABELLED}
+_TOTAL = r"((grand |sub ?)?totals?|sum|count|mean|average):?"
 _NAMES: Names = {
     "text": (
         ("sentence1", "text1", "question1", "premise"),
@@ -98,7 +99,13 @@ class Texts(TextTable, ClassDataset):
 
     def rows(self) -> list[Row]:
         self._names: list[str] = []
-        return [row for sheet, split in self._sheets() for row in self.rows_of(sheet, split)]
+        rows, reader = [], Reader(_NAMES, self, _SPLITS)
+        for sheet, split in self._sheets():
+            rows += self.rows_of(sheet, split)
+            if split == "train" or not self.facts:  # so that `predict` reads a table's same columns
+                columns = {f"{role}_column": reader.column(sheet, role, False) for role in ("text", "pair")}
+                self.facts = {key: "" if number is None else sheet.header[number] for key, number in columns.items()}
+        return rows
 
     def _sheets(self) -> Iterator[tuple[Sheet, str]]:
         path = self.path
@@ -132,11 +139,11 @@ class Texts(TextTable, ClassDataset):
         classes = super().classes_of(train, val)
         if self.class_order or self._names:
             return classes
-        words = [name for name in classes if not re.fullmatch(r"-?[0-9]+", name)]
-        if words and len(words) < len(classes) / 2:
-            fix = "Leave a missing label empty or, if these are classes, list every class in data.class_order."
-            raise UserError(f"the labels are numbers, except {some(map(repr, words))}. {fix}", "path")
-        counts = Counter(row.label for row in train)
+        refuse_marks(train + val, any_word=True)
+        counts = Counter(row.label for row in train + val)
+        for row in train + val:
+            if row.label and counts[row.label] == 1 and re.fullmatch(_TOTAL, row.source.parts[0].casefold() or "total"):
+                raise UserError(f'{row.source.name} is a row of totals, and "{row.label}" no class. Remove it.', "path")
         if lone := [f'"{row.label}" ({row.source.name})' for row in train if row.label and counts[row.label] == 1]:
             self.console.warn(f"these classes have only one training text: {some(lone)}.")
         return classes
@@ -146,8 +153,8 @@ class Texts(TextTable, ClassDataset):
             raise UserError(f"{self.unlabelled} is a folder. Name one file of texts.", "unlabelled")
         return self.rows_of(self.sheet(self.unlabelled), UNLABELLED[0]) if self.unlabelled else []
 
-    def hashes(self, sources: list[Text]) -> list[bytes | str]:
-        return [text.content if text.parts[0] else "has no text" for text in sources]
+    def scanned(self, sources: list[Text]) -> list[bytes | str]:
+        return [text.content + text.likeness if text.parts[0] else "has no text" for text in sources]
 
     def new_split(self, sources: list[Text], labels: np.ndarray, contents: str, training: bool) -> TextSplit:
         return TextSplit(sources, labels, contents, self.augment if training else TextAugment(), self.seed)

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -16,44 +18,62 @@ from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transforme
 from kdforge_plugins.models.known_rows import known_rows
 from kdforge_plugins.models.network import downloading
 from kdforge_plugins.text.model import TextModel
-from kdforge_plugins.text.split import TextForm
+from kdforge_plugins.text.split import TextForm, TextSplit
 
 Name = Annotated[str, "a name on the hub, or a folder from `save_pretrained`"]
 Pretrained = Annotated[bool, "start from its weights"]
 _LENGTH = Field(ge=8, le=32768)
-_USUAL_LENGTH = 128
+_LONGEST_CHOSEN = 512
+_PADS_LEFT = "kdforge_pads_left"  # in a saved configuration
 
 
-def _text_model(source: str, name: str, download: bool, max_length: int, layers: Sequence[int] = ()) -> TextModel:
-    library = quiet_transformers()
+def _text_model(
+    context: ModelContext, name: str, pretrained: bool, max_length: int | None, layers: Sequence[int] = ()
+) -> TextModel:
+    library, source, download = quiet_transformers(), str(context.saved or name), pretrained and not context.saved
     with downloading(name):
         config = library.AutoConfig.from_pretrained(source, **SAFELY)
         if config.is_encoder_decoder:
             raise UserError(f"{name} has an encoder and a decoder. Choose a model with one stack, as BERT.", "model")
         tokenizer = library.AutoTokenizer.from_pretrained(source, **SAFELY)
         net, has_head, namings = load_classifier(library.AutoModelForSequenceClassification, source, config, download)
-    if layers:
+    if layers and not context.saved:
         net = _with_layers(net, layers)
-    model = TextModel(net, tokenizer, _form_of(net, tokenizer, name, max_length), name)
+    model = TextModel(net, tokenizer, _form_of(net, tokenizer, name, max_length, context), name)
     model.trained, model.has_head = download, has_head
     model.namings = namings + [[label.lower() for label in naming] for naming in namings]
     return model
 
 
-def _form_of(net: Any, tokenizer: Any, name: str, max_length: int) -> TextForm:
+def _form_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextForm:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer that the `tokenizers` library reads. Save one beside it.", "model")
-    most = getattr(net.config, "max_position_embeddings", max_length)
+    most = getattr(net.config, "max_position_embeddings", -1)
     most -= getattr(getattr(net.base_model, "embeddings", None), "padding_idx", -1) + 1  # RoBERTa counts from there
-    if 0 < most < max_length:
+    if max_length and 0 < most < max_length:
         raise UserError(f"{name} takes at most {most} tokens.", "max_length")
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"  # GPT-2 has none
-    net.config.pad_token_id = tokenizer.pad_token_id
-    settings = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    settings = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None})
+    if not max_length:
+        wanted = tokenizer.model_max_length if context.saved else _length_for(context, settings)
+        max_length = min(wanted, most) if most > 0 else wanted
+    # A model that classifies its last position needs it real. The others find their own, and count from the left.
+    pads_left = getattr(net.config, "summary_type", "") == "last"
+    pads_left = getattr(net.config, _PADS_LEFT, False) if context.saved else pads_left
+    setattr(net.config, _PADS_LEFT, pads_left)
+    tokenizer.padding_side = "left" if pads_left else "right"
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # GPT-2 has none
+    net.config.pad_token_id = pad_id = tokenizer.pad_token_id
     segments = "token_type_ids" in set(tokenizer.model_input_names) & inspect.signature(net.forward).parameters.keys()
-    return TextForm(
-        tokenizer=json.dumps(settings), max_length=max_length, pad_id=tokenizer.pad_token_id, segments=segments
-    )
+    return TextForm(tokenizer=settings, max_length=max_length, pad_id=pad_id, segments=segments, pads_left=pads_left)
+
+
+def _length_for(context: ModelContext, tokenizer: str) -> int:
+    """The student's, or else enough for 99 in 100 of the training texts."""
+    if isinstance(context.student_form, TextForm):
+        return context.student_form.max_length
+    if not isinstance(context.train, TextSplit):
+        return _LONGEST_CHOSEN
+    return min(_LONGEST_CHOSEN, 16 * math.ceil(np.quantile(context.train.lengths(tokenizer), 0.99) / 16))
 
 
 def _with_layers(net: Any, layers: Sequence[int]) -> Any:
@@ -80,13 +100,10 @@ def text_student(
     model: Name,
     pretrained: Pretrained = True,
     layers: Annotated[tuple[PositiveInt, ...], "keep only these of its layers, counted from 1; unset: all"] = (),
-    max_length: Annotated[int, _LENGTH, "in tokens; a longer text is cut"] = _USUAL_LENGTH,
+    max_length: Annotated[int | None, _LENGTH, "in tokens; unset: enough for 99% of the texts, up to 512"] = None,
 ) -> TextModel:
     """A text model from Hugging Face, or some of its layers. Needs `kdforge[transformers]`."""
-    if context.saved:
-        student = _text_model(str(context.saved), model, False, max_length)
-    else:
-        student = _text_model(model, model, pretrained, max_length, layers)
+    student = _text_model(context, model, pretrained, max_length, layers)
     student.set_classes(context.classes, known_rows(student, context, student.namings))
     return student
 
@@ -112,12 +129,13 @@ class TextTeacher(Adapting):
 
     def classifier(self, context: ModelContext) -> TextModel:
         theirs = context.student_form if isinstance(context.student_form, TextForm) else None
-        length = self.max_length or (theirs.max_length if theirs else _USUAL_LENGTH)
-        model = _text_model(self.model, self.model, self.pretrained, length)
+        model = _text_model(context, self.model, self.pretrained, self.max_length)
         self._differs = ""
         if theirs and _cutting(theirs) != _cutting(model.input_form):
             self._differs = "tokenizers"
-        elif theirs and theirs.max_length != length:
+        elif theirs and theirs.pads_left != model.input_form.pads_left:
+            self._differs = "sides for padding"
+        elif theirs and theirs.max_length != model.input_form.max_length:
             self._differs = "`max_length`s"
         return model
 

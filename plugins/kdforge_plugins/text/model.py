@@ -26,6 +26,7 @@ class TextModel(Classifier):
     """The embedding is the mean of the last layer over the real tokens. Features are (B, max_length, width), and zero
     where there is padding: "layer0" is what enters the first layer, and the stages end each quarter of the layers."""
 
+    version = 1
     input_form: TextForm
 
     def __init__(self, net: Any, tokenizer: Any, form: TextForm, name: str) -> None:
@@ -72,8 +73,10 @@ class TextModel(Classifier):
         order, groups = lengths.argsort(stable=True), []
         for rows in order.chunk(min(_GROUPS, math.ceil(len(order) / _LEAST_IN_GROUP))):
             longest = max(int(lengths[rows].max()), 1)
-            logits, embedding, *layers = self.run({key: part[rows, :longest] for key, part in inputs.items()}, names)
-            groups.append([logits, embedding, *(F.pad(layer, (0, 0, 0, width - longest)) for layer in layers)])
+            real = self.input_form.real_part(longest)
+            logits, embedding, *layers = self.run({key: part[rows, real] for key, part in inputs.items()}, names)
+            padding = (width - longest, 0) if self.input_form.pads_left else (0, width - longest)
+            groups.append([logits, embedding, *(F.pad(layer, (0, 0, *padding)) for layer in layers)])
         return [torch.cat(parts)[order.argsort()] for parts in zip(*groups, strict=True)]
 
     def describe(self) -> dict[str, str]:

@@ -6,7 +6,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,6 +14,9 @@ from pydantic import Field
 from torch import Tensor
 
 from kdforge import Split, Targets, digest, require
+
+VERSION = 1  # of stored outputs: raise it whenever the same text would give other tokens
+_MEASURED_TEXTS = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,11 @@ class Text:
     @property
     def content(self) -> bytes:
         return hashlib.sha256(json.dumps(self.parts).encode()).digest()[:16]
+
+    @property
+    def likeness(self) -> bytes:
+        """Case and spacing don't make another text."""
+        return hashlib.sha256(json.dumps([part.casefold().split() for part in self.parts]).encode()).digest()[:8]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,22 +64,30 @@ class TextForm:
     max_length: int
     pad_id: int
     segments: bool
+    pads_left: bool = False
 
     def encoded(self, texts: Sequence[Sequence[str]]) -> dict[str, Tensor]:
-        """(B, max_length) each, padded on the right."""
-        encoder = _encoder(self)
-        # Half of a surrogate pair, which a cut tweet can end in, would stop the tokenizer.
-        each = [encoder.encode(*(part.encode(errors="replace").decode() for part in parts)) for parts in texts]
+        """(B, max_length) each."""
+        each = _encodings(_encoder(self), texts)
         fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
         fields |= {"token_type_ids": "type_ids"} if self.segments else {}
         return {name: torch.tensor([getattr(one, field) for one in each]) for name, field in fields.items()}
+
+    def real_part(self, length: int) -> slice:
+        """The positions that hold all of the texts of up to this length."""
+        return slice(-length, None) if self.pads_left else slice(length)
+
+
+def _encodings(encoder: Any, texts: Sequence[Sequence[str]]) -> list[Any]:
+    # Half of a surrogate pair, which a cut tweet can end in, would stop the tokenizer.
+    return [encoder.encode(*(part.encode(errors="replace").decode() for part in parts)) for parts in texts]
 
 
 @lru_cache(8)
 def _encoder(form: TextForm) -> Any:
     encoder = require("tokenizers", "transformers").Tokenizer.from_str(form.tokenizer)
     encoder.enable_truncation(form.max_length)
-    encoder.enable_padding(length=form.max_length, pad_id=form.pad_id)
+    encoder.enable_padding(length=form.max_length, pad_id=form.pad_id, direction="left" if form.pads_left else "right")
     return encoder
 
 
@@ -93,11 +108,24 @@ class TextSplit(Split):
     def __post_init__(self) -> None:
         self.labelled = self.labels >= 0
         views = None if self.augment == TextAugment() else (self.augment, self.seed)
-        self.fingerprint = digest(self.contents, views, Path(__file__).read_bytes())
+        self.fingerprint = digest(self.contents, views, VERSION)
 
     def unmixed(self) -> TextSplit:
         """The whole texts, which are what the labels are for."""
         return self if self.augment == TextAugment() else replace(self, augment=TextAugment())
+
+    def subset(self, rows: np.ndarray) -> TextSplit:
+        return TextSplit([self.sources[row] for row in rows], self.labels[rows], digest(self.contents, rows.tobytes()))
+
+    def lengths(self, tokenizer: str) -> np.ndarray:
+        """In tokens, of some thousands of the texts."""
+        texts = [text.parts for text in self.sources[:: -(-len(self) // _MEASURED_TEXTS)]]
+        encoder = require("tokenizers", "transformers").Tokenizer.from_str(tokenizer)
+        return np.array(list(map(len, _encodings(encoder, texts))))
+
+    def findings(self, form: TextForm) -> list[str]:
+        share = (self.lengths(form.tokenizer) > form.max_length).mean()
+        return [f"{max(share, 0.001):.1%} of the texts are cut at {form.max_length} tokens."] if share else []
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
         labels = self.labels[rows]

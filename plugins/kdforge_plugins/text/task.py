@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kdforge import Console, Dataset, Reporter, Split, UserError
+from kdforge import Console, Dataset, Facts, Reporter, Split, UserError
 from kdforge_plugins.datasets.files import found_in
 from kdforge_plugins.datasets.rows import UNLABELLED
+from kdforge_plugins.datasets.sheet import plain_name
 from kdforge_plugins.tasks.class_report import TextReport
 from kdforge_plugins.tasks.classes import Classifying
 from kdforge_plugins.tasks.template import line, model_lines
@@ -17,7 +18,6 @@ from kdforge_plugins.text.dataset import ENDINGS, TextTable
 from kdforge_plugins.text.split import Text, TextAugment, TextForm, TextSplit
 
 _MODEL = "distilbert/distilbert-base-uncased"
-_CHARACTERS_IN_TOKEN = 4
 
 
 class TextClassification(Classifying):
@@ -26,6 +26,9 @@ class TextClassification(Classifying):
     named_by = "text"
     free_axes = {0: "batch", 1: "tokens"}  # noqa: RUF012
     int8_operators = ("MatMul", "Gemm")  # masks and residual sums span too wide a range
+
+    def __init__(self, facts: Facts) -> None:
+        self._text_column, self._pair_column = facts.get("text_column"), facts.get("pair_column")
 
     def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
         """Whole texts first: a part of one may not have its label."""
@@ -37,7 +40,7 @@ class TextClassification(Classifying):
 
     def exported_inputs(self, form: TextForm, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         longest = int(inputs["attention_mask"].sum(1).max())
-        return {name: part[:, : max(longest, 2)].contiguous() for name, part in inputs.items()}
+        return {name: part[:, form.real_part(max(longest, 2))].contiguous() for name, part in inputs.items()}
 
     def input_form(self, preprocessing: dict[str, Any]) -> TextForm:
         return TextForm(**preprocessing)
@@ -56,7 +59,7 @@ class TextClassification(Classifying):
         for item in items:
             parts = (item,) if isinstance(item, str) else item
             if isinstance(item, os.PathLike):
-                texts += found_in(item, _texts_in, "texts")
+                texts += found_in(item, self._texts_in, "texts")
             elif isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(isinstance(p, str) for p in parts):
                 texts.append(Text(f"text {len(texts) + 1}", tuple(part.strip() for part in parts)))
             else:
@@ -64,6 +67,19 @@ class TextClassification(Classifying):
         if blank := next((text for text in texts if not text.parts[0]), None):
             raise UserError(f"{blank.name} has no text.")
         return [text.shown for text in texts], TextSplit(texts, np.full(len(texts), -1))
+
+    def _texts_in(self, path: Path) -> list[Text]:
+        """From the columns that the student trained on, or in a table that lacks them, from the usual ones."""
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Name its files of texts.")
+        table = TextTable(label_column="", split_column="", group_column="")
+        sheet = table.sheet(path)
+        header = list(map(plain_name, sheet.header))
+        if path.suffix.lower() != ".txt":
+            table.text_column = self._text_column if plain_name(self._text_column or "?") in header else None
+            is_same = table.text_column or not self._pair_column or plain_name(self._pair_column) in header
+            table.pair_column = self._pair_column if is_same else None
+        return [row.source for row in table.rows_of(sheet, UNLABELLED[0])]
 
     def template(
         self,
@@ -77,8 +93,6 @@ class TextClassification(Classifying):
     ) -> str:
         if not data.classes:
             raise UserError("the texts have no labels. Start from the `bert` recipe, whose teacher has classes.")
-        tokens = np.quantile([len(text.shown) for text in data.train.sources], 0.99) / _CHARACTERS_IN_TOKEN
-        length = next((length for length in (32, 64, 128, 256) if tokens <= length), 512)
         epochs = int(np.clip(np.ceil(20_000 / len(data.train)), 2, 10))
         return "\n".join(
             [
@@ -88,7 +102,6 @@ class TextClassification(Classifying):
                 "\n[student]",
                 *model_lines({"use": "transformers_text", "model": student}),
                 *line("layers = [1, 2, 3]", "half of its six", student == _MODEL),
-                *line(f"max_length = {length}", "in tokens; a longer text is cut"),
                 f"\n[train]\nepochs = {epochs}\nbatch_size = 32\nlr = 1e-4\n\n[loss]",
                 *line("ce = { weight = 0.2 }", "the labels"),
                 *line("hkd = { weight = 0.4 }", "the teacher's class probabilities"),
@@ -100,10 +113,3 @@ class TextClassification(Classifying):
                 "",
             ]
         )
-
-
-def _texts_in(path: Path) -> list[Text]:
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name its files of texts.")
-    table = TextTable(label_column="", split_column="", group_column="")
-    return [row.source for row in table.rows_of(table.sheet(path), UNLABELLED[0])]

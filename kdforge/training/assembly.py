@@ -1,0 +1,98 @@
+"""From a recipe to a job: builds its parts and tries them together, so that mistakes show before any long work."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kdforge.console import Console
+from kdforge.deploy.exporting import check_export
+from kdforge.errors import Problems, under
+from kdforge.identity import code_hashes
+from kdforge.parts.data import DataContext, Dataset
+from kdforge.parts.models import ModelContext
+from kdforge.recipe.schema import Recipe
+from kdforge.run_folder.record import FORMAT
+from kdforge.run_folder.trackers import check_trackers
+from kdforge.run_folder.trained import students_named_in, trained_by
+from kdforge.teacher.feed import present
+from kdforge.teacher.frozen import Frozen
+from kdforge.training.choices import Choices
+from kdforge.training.hardware import Hardware
+from kdforge.training.job import Job, model_context
+from kdforge.training.transforms import try_transforms
+from kdforge.training.unseen import add_finding, check_untold, leave_out, seen_rows, union, withhold
+from kdforge.user_code.importer import watching_imports
+from kdforge.user_code.sources import Code
+
+_SHARE_TO_SELECT_ON = 0.1
+
+
+def assemble(
+    recipe: Recipe,
+    hardware: Hardware,
+    console: Console,
+    store_root: Path,
+    recorded: dict[str, Any] | None = None,
+    first_format: int = FORMAT,
+) -> Job:
+    """`recorded` is what the models chose when the run began, if it has begun, in `first_format`."""
+    choices = Choices(dict(recorded or {}), is_final=recorded is not None)
+    check_trackers(recipe.trackers)
+    # The first process goes first: it downloads and scans, and the others find that done.
+    with hardware.accelerator.main_process_first():
+        place = recipe.data.options.get("path")
+        earlier = {student: trained_by(student, place) for student in students_named_in(recipe.to_table())}
+        inherited = union(list(earlier.values()))
+        data: Dataset = recipe.data.build(DataContext(console, trained=inherited, format=first_format))
+        student, teacher, code = _models(recipe, data, hardware, model_context(data, console, hardware, choices))
+    factories = recipe.teacher.factories() if recipe.teacher else []
+    models = teacher.models if teacher else []
+    frozen = [Frozen(model, hardware, code_hashes(factories, code["teacher"], models)) for model in models]
+    for each in frozen:
+        each.most_at_once = min([each.block, *(stage.train.micro_batch or each.block for stage in recipe.stages)])
+    job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)
+    job.choices, job.code, job.inherited = choices, code, inherited
+    if first_format > 1:
+        check_untold([student for student, trained in earlier.items() if trained is None], data, console)
+        leave_out(data, seen_rows(data.val, inherited, student.input_form), "an earlier run", console)
+        if any(stage.train.select for stage in recipe.stages):
+            job.withheld = withhold(data.train, _SHARE_TO_SELECT_ON)
+    job.dry_run()
+    if recipe.export:
+        with under("export"):
+            check_export(job, recipe.export)
+    hardware.on_main(lambda: try_transforms(job))
+    _remark(job)
+    return job
+
+
+def _models(
+    recipe: Recipe, data: Dataset, hardware: Hardware, context: ModelContext
+) -> tuple[Any, Any, dict[str, list[Code]]]:
+    problems, code = Problems(), {}
+    student: Any = None
+    teacher: Any = None
+    with problems.under(), watching_imports() as code["student"]:
+        hardware.seed(recipe.seed, "student")
+        student = recipe.student.build(context)
+    with problems.under(), watching_imports() as code["teacher"]:
+        hardware.seed("teacher")  # not the run's seed: runs with other seeds share the teacher's store
+        teacher = recipe.teacher and recipe.teacher.build(replace(context, student_form=student and student.input_form))
+    problems.raise_any()
+    if teacher and teacher.own_classes and not data.classes:
+        data.classes = list(teacher.own_classes)
+        count = len(data.classes)
+        context.console.note(f"The data has no labels, so the student learns the teacher's {count:,} classes.")
+        hardware.seed(recipe.seed, "student")
+        student = recipe.student.build(replace(context, classes=data.classes))
+    return student, teacher, code
+
+
+def _remark(job: Job) -> None:
+    for model in (job.student, *(frozen.model for frozen in job.frozen)):
+        for sentence in job.split.findings(model.input_form):
+            add_finding(job.data, sentence, job.console)
+    if job.teacher and not any(present(keys) for reads in job.stage_reads for keys in reads.teacher):
+        job.console.warn("no loss reads the teacher, so the student learns from the labels alone.")
+    if job.evaluation_reads.student.get("logits") and not any("logits" in reads.student for reads in job.stage_reads):
+        job.console.warn("no loss reads the student's logits, so its classifier is not trained.")

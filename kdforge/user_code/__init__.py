@@ -1,0 +1,1 @@
+"""Users' own Python: which files it is made of, running them, and whether they may run."""
