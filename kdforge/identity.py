@@ -67,9 +67,10 @@ def code_hashes(factories: Iterable[Any], files: Iterable[Code] = (), models: It
         def root_of(top: str, group: Modules = group, own: set[str] = own) -> Path | None:
             return root_on_path(top) if top in own or not (top in group or is_library(top)) else None
 
-        for name, (_, text) in with_imports(group, root_of).items():
-            texts[name].add(digest(text))
-    return {f"code in {name}": digest(sorted(texts[name])) for name in sorted(texts)}
+        for name, (path, text) in with_imports(group, root_of).items():
+            packages = name.split(".")[: None if path.name == "__init__.py" else -1]
+            texts["/".join([*packages, path.name])].add(digest(text))
+    return {f"code in {file}": digest(sorted(texts[file])) for file in sorted(texts)}
 
 
 def libraries_of(model: nn.Module) -> str:

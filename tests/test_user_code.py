@@ -51,7 +51,7 @@ def test_changed_code_is_refused_by_name_on_resume(images, role):
     tables = recipe(images, **{role: OWN})
     stop_at(2, tables)
     write_code(2)
-    with pytest.raises(UserError, match=f"changed since the run began: the {role}'s code in blocks.settings"):
+    with pytest.raises(UserError, match=f"changed since the run began: the {role}'s code in blocks/settings.py"):
         kdforge.run(tables, out="out", resume=True)
     with pytest.raises(UserError, match="settings"):
         kdforge.resume("out")
@@ -75,7 +75,7 @@ def test_an_installed_plugins_helper_counts_too(images, monkeypatch):
     monkeypatch.syspath_prepend(package.parent.absolute())
     stop_at(2, supervised(images, loss={"small": {}}))
     (package / "numbers.py").write_text("POWER = 4\n")
-    with pytest.raises(UserError, match=r"the code in my_losses\.numbers"):
+    with pytest.raises(UserError, match=r"the code in my_losses/numbers\.py"):
         kdforge.resume("out")
     for name in [name for name in sys.modules if name.startswith("my_losses")]:
         del sys.modules[name]
@@ -143,3 +143,12 @@ def test_nor_as_an_earlier_run_or_as_a_folders_plugin(received, images):
         kdforge.run(supervised(images), out=received, resume=True)
     assert not Path("mark").exists()
     kdforge.run(supervised(images, student={"use": "run", "path": "received", "trust_code": True}))
+
+
+def test_a_folder_cannot_trust_itself(received):
+    origin = Path(shutil.copytree(received / "student", "outer"), "kdforge.json")
+    inner = {"use": "run", "path": "../received", "trust_code": True}
+    origin.write_text(json.dumps(json.loads(origin.read_text()) | {"student": inner}))
+    with pytest.raises(UserError, match="trust_code"):
+        kdforge.load("outer")
+    assert not Path("mark").exists()

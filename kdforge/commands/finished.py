@@ -59,6 +59,8 @@ def scoring_job(
     else:
         record, trained = {"recipe": {"data": _data_table(about, Path(data))}}, recall(about["trained"])
     recipe, hardware = load_scoring_recipe(record["recipe"], str(path), data), Hardware()
+    if (place := recipe.data.options.get("path")) and not Path(place).exists():
+        raise UserError(f"the run's data is no longer at {place}. Give --data.")
     context = DataContext(console, scored_facts=about.get("facts", {}), trained=trained, format=first_format(record))
     if not with_training:
         is_other = data is not None and not split

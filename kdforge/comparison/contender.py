@@ -19,7 +19,7 @@ from kdforge.measure.scores import Scores, shown
 from kdforge.recipe.load import as_resolved_today
 from kdforge.recipe.schema import Table
 from kdforge.run_folder.contents import student_identity
-from kdforge.run_folder.record import read_json, refuse_changed_recipe
+from kdforge.run_folder.record import ONLY_OUTPUT, read_json, refuse_changed_recipe
 from kdforge.run_folder.student import load_student
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.training.evaluation import Evaluation
@@ -59,9 +59,11 @@ class Contender:
         variants = baseline_tables(self.job)
         for run in comparison.glob("baseline-*/*/run.json") if self.first_format == 1 else ():  # named another way
             with suppress(UserError):
-                refuse_changed_recipe(as_resolved_today((read_json(run) or {})["recipe"]), variants[0])
+                refuse_changed_recipe(
+                    as_resolved_today((read_json(run) or {})["recipe"]), as_resolved_today(variants[0])
+                )
                 return run.parent.parent.name
-        tables = [each | {"data": each["data"] | {"path": ""}} for each in variants]
+        tables = [each | dict.fromkeys(ONLY_OUTPUT) | {"data": each["data"] | {"path": ""}} for each in variants]
         key = digest(json.dumps(tables, sort_keys=True), self.job.data.contents(), student_identity(self.job))
         return f"baseline-{key[:8]}"
 

@@ -22,7 +22,7 @@ _FREE_TO_CHANGE = (
     "train.workers",
     ".trust_code",
 )
-_ONLY_OUTPUT = ("report", "report_samples", "trackers", "export")
+ONLY_OUTPUT = ("report", "report_samples", "trackers", "export")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ def refuse_newer(version: int, path: Path) -> None:
 def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
     problems = Problems()
     for key, old, new in _differences(before, now):
-        if not (key.endswith(_FREE_TO_CHANGE) or key.partition(".")[0] in _ONLY_OUTPUT):
+        if not (key.endswith(_FREE_TO_CHANGE) or key.partition(".")[0] in ONLY_OUTPUT):
             problems.add(key, f"the run began with {old}, and now has {new}. Undo that, or start a new run.")
     problems.raise_any()
 

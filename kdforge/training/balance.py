@@ -4,7 +4,7 @@ import math
 
 from kdforge.training.step import Batch, Step
 
-_SHARE = 0.25  # of the other terms' gradient
+_SHARE = 0.1  # of the other terms' gradient
 _FIRST_REPEAT = 8
 
 

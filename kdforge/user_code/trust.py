@@ -20,8 +20,9 @@ class UntrustedCode(UserError):
 
 @contextmanager
 def named_by_a_folder(trust_code: bool) -> Iterator[None]:
-    """The files that are run inside may be someone else's. Trust that is given outside holds inside too."""
-    with _TRUST_CODE.set(trust_code or _TRUST_CODE.get() or False):
+    """The files that are run inside may be someone else's. The outermost say holds, or a folder could trust itself."""
+    outer = _TRUST_CODE.get()
+    with _TRUST_CODE.set(trust_code if outer is None else outer):
         yield
 
 

@@ -93,7 +93,7 @@ class RowDataset(Dataset):
         split = self.split_of(rows, training)
         split.hashes = self.hashes_of(rows)
         if training and rows:
-            clusters = clusters_of(rows, split.hashes.clusters().tolist())
+            clusters = clusters_of(rows, split.hashes.exact.tolist())
             number_of = {row: number for number, cluster in enumerate(clusters) for row in cluster}
             split.groups = np.resize([number_of[row] for row in rows], len(split))  # samples come from rows in turn
         return split

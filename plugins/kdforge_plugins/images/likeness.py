@@ -9,7 +9,7 @@ from PIL import Image
 
 from kdforge import SampleHashes
 
-LEAST_SIDE = 64
+LEAST_SIDE = 32
 _SIDE, _SKETCH_SIDE, _LEAST_CONTRAST = 32, 6, 8
 _EXACT, _PERCEPTUAL, _SKETCH = 8, 8, _SKETCH_SIDE**2 + 3
 
