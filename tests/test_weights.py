@@ -42,11 +42,11 @@ def test_a_losss_own_scale_makes_no_difference_to_what_is_learned(images):
     assert len({row["weight.scaled"] for row in log(small.folder) if "lr" in row}) == 2  # from steps 0 and 8
 
 
-def test_an_automatic_term_has_a_fifth_of_the_gradient(images, capsys):
+def test_an_automatic_term_has_a_tenth_of_the_others_gradient(images, capsys):
     assert main(["check", saved(scaled_by(images, 1e4))]) == 0
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("scaled"))
     assert "(auto)" in row
-    assert "20.0%" in row
+    assert "9.1%" in row
 
 
 def test_measuring_leaves_no_trace_and_the_first_term_sets_the_scale(images):

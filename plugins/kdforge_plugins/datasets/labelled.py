@@ -84,7 +84,8 @@ class ClassDataset(RowDataset):
 def refuse_marks(rows: list[Row], any_word: bool = False) -> None:
     """Beside numbers, a mark for a missing value must not pass for a class; with `any_word`, nor may a rare word."""
     counts = Counter(row.label for row in rows if row.label is not None)
-    words = sorted(name for name in counts if not re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]*)?", name))
+    number = r"-?[0-9]+(\.[0-9]*)?" if any_word else r"-?(0|[1-9][0-9]*)(\.[0-9]*)?"  # a table's 007 is a name
+    words = sorted(name for name in counts if not re.fullmatch(number, name))
     are_marks = all(re.fullmatch(_MARK, name.casefold()) for name in words)
     are_rare = len(words) < len(counts) / 2 or sum(counts[name] for name in words) < counts.total() / 10
     if words and len(counts) - len(words) > 1 and (are_marks or (any_word and are_rare)):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -36,8 +37,9 @@ class Text:
 
     @property
     def likeness(self) -> bytes:
-        """Case and spacing don't make another text."""
-        return hashlib.sha256(json.dumps([part.casefold().split() for part in self.parts]).encode()).digest()[:8]
+        """Case, spacing and the spelling of accents don't make another text."""
+        words = [unicodedata.normalize("NFKC", part).casefold().split() for part in self.parts]
+        return hashlib.sha256(json.dumps(words).encode()).digest()[:8]
 
 
 @dataclass(frozen=True, kw_only=True)
