@@ -37,7 +37,11 @@ def main(names: list[str]) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as os.environ["KDFORGE_CACHE"]:
             started = time.perf_counter()
-            data = Sample(context, labelled=4000) if name == "sample" else Folder(context, path=Path(name))
+            data = (
+                Sample(context, labelled=4000, near_copies=True)
+                if name == "sample"
+                else Folder(context, path=Path(name))
+            )
             seconds, rows = time.perf_counter() - started, data._checked(data.rows())
         hashes, labels = data.hashes_of(rows), np.array([row.label for row in rows])
         clusters = hashes.clusters()

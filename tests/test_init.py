@@ -86,7 +86,7 @@ def test_earlier_runs_can_be_pinned_and_a_wrong_name_is_refused(images, capsys):
     assert "can't download" in output(capsys, "init", images, "--student", "resnet18.a1_in1k", code=2)
     assert not list(Path().glob("*.toml"))
     output(capsys, "init", images, "--teacher", "first", "--student", "first")
-    result = kdforge.run(f"{images.name}.toml", set={"train.epochs": 1, "train.lr": 1e-9})
+    result = kdforge.run(f"{images.name}.toml", set={"train.epochs": 1, "train.lr": 1e-9, "train.backbone_lr": 1e-9})
     assert result.metrics["teacher.top1"] == result.metrics["student.top1"] == 1
 
 

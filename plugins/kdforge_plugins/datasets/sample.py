@@ -20,6 +20,7 @@ class Sample(ImageDataset):
     """
 
     labelled: Annotated[int, Field(ge=0, le=4000), "training images that keep their label, evenly by class"] = 200
+    near_copies: Annotated[bool, "its images that look alike are different ones"] = False
 
     def rows(self) -> list[Row]:
         with np.load(_FILE) as arrays:

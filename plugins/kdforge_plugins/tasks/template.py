@@ -1,5 +1,6 @@
 """The recipe that `kdforge init` writes for images or clips."""
 
+import json
 import statistics
 from typing import Any
 
@@ -83,11 +84,12 @@ def recipe_for(
             "[train]",
             f"epochs = {plan.epochs}",
             *line(f"batch_size = {budget.batch_size}", "if memory runs out, add micro_batch = 16"),
-            "lr = 1e-3",
+            f"lr = {'3e-3' if small else '1e-3'}",
+            *line("backbone_lr = 3e-4", "gentler, for what is already trained", small),
             f"eval_every = {max(1, plan.epochs // 5)}",
             "",
             *line("[loss]", "the audition may drop a term whose weight is `up_to`" if labelled else ""),
-            *_losses(data, int(counts.sum()), plan.views),
+            *_losses(data, int(counts.sum()), plan.views, small),
             "",
         ]
     )
@@ -114,16 +116,17 @@ def _students(width: int, height: int, hardware: dict[str, Any], pinned: str) ->
     return candidates.students(side, {} if small else shrunk | {"crop_pct": 0.75}, pinned)
 
 
-def _losses(data: Any, labelled: int, views: int) -> list[str]:
+def _losses(data: Any, labelled: int, views: int, small: bool) -> list[str]:
     def weight(most: float) -> str:
         return f"weight = {{ up_to = {most} }}" if labelled else f"weight = {most}"
 
     # The teacher's guesses then stand in for most labels, and a student learns more from firm ones.
     softness = "temperature = 1, sharpen = 3" if 0 < labelled < len(data.train) / 2 else "temperature = 4"
-    features = '"stage4", "embedding"' if views * len(data.train) <= _MOST_STORED_MAPS else '"embedding"'
+    maps = ["stage3", "stage4"] if small else ["stage4"]
+    features = json.dumps([*(maps if views * len(data.train) <= _MOST_STORED_MAPS else []), "embedding"])
     return [
         *line("ce = { label_smoothing = 0.1, weight = 0.1 }", "the labels", labelled),
         *line(f"hkd = {{ {softness}, {weight(2)} }}", "the teacher's class odds", labelled or not data.classes),
-        *line(f"hint = {{ features = [{features}], {weight(10)} }}", "its features"),
+        *line(f"hint = {{ features = {features}, {weight(30 if small else 10)} }}", "its features"),
         *line(f"temporal_relation = {{ {weight(1)} }}", "which frames it finds alike", "frames" in data.facts),
     ]
