@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 import re
 import shlex
 import subprocess
@@ -97,7 +96,7 @@ def test_the_page_on_a_new_task_can_be_followed(capsys):
     assert kdforge.load("runs/waves").predict("0.5,0.25")[0]["value"] == pytest.approx(0.25 * math.sin(1.5), abs=0.1)
 
 
-@pytest.mark.parametrize("method", sorted(set(multiprocessing.get_all_start_methods()) - {"fork"}))
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_workers_serve_a_plugin_file_from_a_script_with_no_main_guard(method):
     follow_the_page_on_a_new_task()
     with Path("regression.py").open("a") as file:  # a form of its own, and something that plain pickle refuses
