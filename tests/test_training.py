@@ -136,7 +136,7 @@ def test_one_step_equals_a_plain_pytorch_step(images):
         "weight_decay": 0,
         "clip": 0.05,
     }
-    tables = recipe(images, train=settings, loss={"ce": {"weight": 2}, "rkd_distance": {}})
+    tables = recipe(images, train=settings, loss={"ce": {"weight": 2}, "rkd_distance": {"weight": 25}})
     job, rows = job_of(tables), np.arange(60)
     models = job.student.cpu(), job.teacher.models[0].cpu()
     inputs = job.split.inputs(rows, 0, [model.input_form for model in models])
@@ -274,11 +274,17 @@ def test_early_stopping_saves_the_best_epoch(images):
     """Training on the labels alone moves the student away from the teacher's geometry."""
     settings = {"epochs": 30, "select": "rkd.loss", "patience": 2, "schedule": "constant"}
     result = kdforge.run(recipe(images, loss={"ce": {}}, evaluator={"rkd": {}}, train=settings))
-    scores = [row["rkd.loss"] for row in log(result.folder) if "rkd.loss" in row and "final" not in row]
-    best = int(np.argmin(scores)) + 1
-    assert result.record["saved"] == {"choice": "best", "epoch": best, "by": "rkd.loss", "averaged": False}
+    rows = [row for row in log(result.folder) if "withheld.rkd.loss" in row]
+    best = int(np.argmin([row["withheld.rkd.loss"] for row in rows])) + 1
+    assert result.record["saved"] == {
+        "choice": "best",
+        "epoch": best,
+        "by": "rkd.loss",
+        "withheld": 4,
+        "averaged": False,
+    }
     assert result.record["epochs"] == best + 2 < 30
-    assert result.metrics["rkd.loss"] == pytest.approx(min(scores))
+    assert result.metrics["rkd.loss"] == pytest.approx(rows[best - 1]["rkd.loss"])
 
 
 def test_check_needs_no_teacher_and_no_loss_that_reads_one(images, capsys):
