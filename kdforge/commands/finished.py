@@ -23,7 +23,7 @@ from kdforge.run_folder.student import load_student
 from kdforge.run_folder.trained import recall, trained_by
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job
-from kdforge.training.unseen import add_finding, leave_out, seen_rows
+from kdforge.training.unseen import add_finding, leave_out, seen_rows, validation_contents
 
 
 def open_student(path: Path, console: Console, trust_code: bool = False) -> tuple[Student, Task, list[str]]:
@@ -105,7 +105,7 @@ def _keep_to_unseen(job: Job, can_tell: bool, split: str, must_score: bool) -> N
 
 def is_own_validation(job: Job, record: dict[str, Any]) -> bool:
     """Whether the job, on the run's own data, has the very samples that the run reported on."""
-    now = {name: value for name, value in job.data.contents().items() if "validation" in name}
+    now = validation_contents(job.data)
     return bool(now) and now.items() <= record.get("contents", {}).items()
 
 

@@ -22,8 +22,8 @@ def baseline_tables(job: Job) -> list[Table]:
     return [tables | {"augment": augment} for augment in job.task.baseline_augmentations(tables["augment"])]
 
 
-def stage_alone(job: Job, stage: Stage, steps: int | None = None) -> Stage:
-    alone = with_terms(job, stage, [labels_term(job)], steps)
+def stage_alone(job: Job, stage: Stage) -> Stage:
+    alone = with_terms(job, stage, [labels_term(job)])
     select = stage.train.select and f"student.{job.task.score}"
     return replace(alone, train=replace(alone.train, select=select, patience=None))
 

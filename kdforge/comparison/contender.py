@@ -24,6 +24,7 @@ from kdforge.run_folder.student import load_student
 from kdforge.teacher.adaptation import fit_teacher
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.job import Job
+from kdforge.training.unseen import validation_contents
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Contender:
     def validation(self) -> str:
         """A hash of the samples that it is scored on."""
         data = self.job.data
-        return digest([value for name, value in data.contents().items() if "validation" in name], data.classes)
+        return digest(list(validation_contents(data).values()), data.classes)
 
     def baseline_folder(self, comparison: Path) -> str:
         """The same name for recipes that can share a baseline, wherever their data lies."""

@@ -47,7 +47,8 @@ def assemble(
         student, teacher, code = _models(recipe, data, hardware, model_context(data, console, hardware, choices))
     factories = recipe.teacher.factories() if recipe.teacher else []
     models = teacher.models if teacher else []
-    frozen = [Frozen(model, hardware, code_hashes(factories, code["teacher"], models)) for model in models]
+    teacher_code = code_hashes(factories, code["teacher"], models)
+    frozen = [Frozen(model, hardware, teacher_code) for model in models]
     for each in frozen:
         each.most_at_once = min([each.block, *(stage.train.micro_batch or each.block for stage in recipe.stages)])
     job = Job(recipe, hardware, console, store_root, data, data.train, student.to(hardware.device), teacher, frozen)

@@ -67,6 +67,10 @@ def leave_out(data: Dataset, seen: np.ndarray, whom: str, console: Console) -> N
     add_finding(data, f"The scores leave out {seen.sum():,} samples that {whom} trained on.", console)
 
 
+def validation_contents(data: Dataset) -> dict[str, str]:
+    return {name: value for name, value in data.contents().items() if "validation" in name}
+
+
 def add_finding(data: Dataset, sentence: str, console: Console) -> None:
     if sentence not in data.findings:
         data.findings += (sentence,)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Penalties on the squared weights, beside the loss summed over the samples, from the strongest down.
 VERSION = 1  # of stored probes: raise it whenever the same samples would give another fit
+# Penalties on the squared weights, beside the loss summed over the samples, from the strongest down.
 PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # with this many in a fold, further folds only cost time

@@ -144,6 +144,7 @@ class Texts(TextTable, ClassDataset):
         for row in train + val:
             if row.label and counts[row.label] == 1 and re.fullmatch(_TOTAL, row.source.parts[0].casefold() or "total"):
                 raise UserError(f'{row.source.name} is a row of totals, and "{row.label}" no class. Remove it.', "path")
+        counts = Counter(row.label for row in train)
         if lone := [f'"{row.label}" ({row.source.name})' for row in train if row.label and counts[row.label] == 1]:
             self.console.warn(f"these classes have only one training text: {some(lone)}.")
         return classes
