@@ -14,6 +14,8 @@ import numpy as np
 import tomli_w
 import torch
 from PIL import Image
+from torchvision import datasets
+from torchvision.transforms import v2
 
 import kdforge_plugins
 
@@ -29,6 +31,7 @@ NATIVE_BF16 = torch.cuda.is_bf16_supported(False) if ON_GPU else _CPU_BF16
 
 def hardware() -> str:
     name = torch.cuda.get_device_name() if ON_GPU else f"{_CPU.get('cpu_name')}, {torch.get_num_threads()} threads"
+    name += f", {os.process_cpu_count()} cores" * ON_GPU
     return f"{name}, {'native' if NATIVE_BF16 else 'no'} bf16, torch {torch.__version__}"
 
 
@@ -42,6 +45,42 @@ def write_images(folder: Path, train: int, val: int, side: int = 256) -> Path:
                 image = Image.fromarray(pixels).convert("RGB").resize((side, side), Image.Resampling.BICUBIC)
                 image.save(folder / split / str(label) / f"{number}.jpg", quality=90)
     return folder
+
+
+def photograph(seed: int, size: tuple[int, int]) -> Image.Image:
+    """Detail at every scale, and sensor noise, so that its file is as large and as slow to decode as a camera's."""
+    random = np.random.default_rng(seed)
+    layers = (Image.frombytes("RGB", (4 * n, 3 * n), random.bytes(36 * n * n)).resize(size) for n in (3, 20, 100))
+    pixels = sum(np.float32(weight) * np.asarray(layer) for weight, layer in zip((0.7, 0.2, 0.1), layers, strict=True))
+    return Image.fromarray((pixels + 3 * random.standard_normal((*size[::-1], 1), "f")).clip(0, 255).astype(np.uint8))
+
+
+def write_photographs(folder: Path, train: int, val: int, size: tuple[int, int] = (500, 375)) -> Path:
+    """Ten classes of made-up photographs, by default of ImageNet's usual size."""
+
+    def write(number: int) -> None:
+        path = folder / ("train" if number < train else "val") / str(number % 10) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        photograph(number, size).save(path, quality=90)
+
+    with ThreadPoolExecutor(os.process_cpu_count()) as pool:
+        list(pool.map(write, range(train + val)))
+    return folder
+
+
+def tuned_images(folder: Path, size: int = 224, scale: float = 0.5) -> datasets.ImageFolder:
+    """As torchvision's guide advises for speed: crops of tensors of bytes, which the device then normalises."""
+    crop = v2.RandomResizedCrop(size, (scale, 1), interpolation=v2.InterpolationMode.BICUBIC)
+    return datasets.ImageFolder(folder, v2.Compose([v2.PILToTensor(), crop, v2.RandomHorizontalFlip()]))
+
+
+def tuned_loading(batch_size: int = 64) -> dict:
+    workers = min(16, os.process_cpu_count())
+    return {"batch_size": batch_size, "num_workers": workers, "pin_memory": ON_GPU, "persistent_workers": True}
+
+
+def normalised(images: torch.Tensor) -> torch.Tensor:
+    return images.to(DEVICE, non_blocking=True).contiguous(memory_format=torch.channels_last).mul(2 / 255).sub_(1)
 
 
 def write_recipe(path: Path, data: Path, size: int, epochs: int, views: int | None, pretrained: bool = True) -> Path:
