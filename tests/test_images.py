@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from accelerate.utils import send_to_device
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.transforms import v2
 
 import kdforge
 from helpers import output, supervised
-from kdforge_plugins.images import on_device
-from kdforge_plugins.images.augment import Augment
+from kdforge_plugins.images import effects, resampling
+from kdforge_plugins.images.augment import Augment, crop_of, draw_view
 from kdforge_plugins.images.decode import BadImage, decode
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sources import File, Pixels
@@ -84,7 +86,7 @@ def smooth(seed, width=60, height=40):
 
 def split_of(augment, labels=(0, 1, 2, 0, -1, -1, -1, 1), seed=0):
     sources = [Pixels(np.asarray(smooth(n)), str(n)) for n in range(len(labels))]
-    return ImageSplit(sources, np.array(labels), "contents", augment, seed, for_device=False)
+    return ImageSplit(sources, np.array(labels), "contents", augment, seed)
 
 
 AUGMENTS = st.builds(
@@ -175,29 +177,65 @@ def test_views_between_the_mixed_ones_are_plain():
 
 def test_what_the_teacher_sees_of_a_jpeg_does_not_depend_on_the_student(tmp_path):
     smooth(0, 900, 600).save(tmp_path / "photo.jpg")
-    split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment(), for_device=False)
+    split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment())
     teacher = ImageForm(size=(48, 48))
     (alone,) = split.inputs(ROWS[:1], 0, [teacher])
     for side in (8, 48, 400):
         assert torch.equal(split.inputs(ROWS[:1], 0, [ImageForm(size=(side, side)), teacher])[1], alone)
 
 
+def by_pillow(crop, form):
+    pixels, down, across = crop if crop.is_thumbnail else crop.cut_out()
+    view = np.full((*form.size, form.channels), form.fill, np.uint8)
+    if down.filled and across.filled:
+        image = Image.fromarray(pixels[..., 0] if form.channels == 1 else pixels)
+        box = across.start, down.start, across.end, down.end
+        made = np.atleast_3d(image.resize((across.filled, down.filled), form.resample, box))
+        view[down.filled_start : down.filled_end, across.filled_start : across.filled_end] = made
+    return view[:: -1 if down.flip else 1, :: -1 if across.flip else 1]
+
+
 @given(
-    st.sampled_from(["resized", "padded", "none"]), FITS, st.sampled_from(["bilinear", "bicubic"]), st.integers(0, 9)
+    st.sampled_from(["resized", "padded", "none"]),
+    FITS,
+    st.sampled_from(["bilinear", "bicubic", "lanczos"]),
+    st.integers(0, 9),
 )
-def test_the_device_makes_the_same_pixels_as_the_loader(crop, fit, interpolation, view):
-    random = np.random.default_rng(view)
-    sources = [Pixels(random.integers(0, 256, (*random.integers(5, 50, 2), 3), np.uint8), "") for _ in ROWS]
-    shared = {"fit": fit, "interpolation": interpolation, "frame_aspect": 1.5}
-    forms = [ImageForm(size=(64, 96), **shared), ImageForm(size=(12, 12), mean=(0.3,), **shared)]
-    host, device = (
-        ImageSplit(sources, ROWS, "", Augment(crop=crop, vertical_flip=True), for_device=flag).inputs(ROWS, view, forms)
-        for flag in (False, True)
-    )
-    for expected, batch, form in zip(host, device, forms, strict=True):
-        gaps = (on_device.resampled(batch, form, torch.tensor(form.fill)) - expected).abs()
-        assert gaps.max() <= 2
-        assert gaps.mean() < 0.2  # where a value falls on a half, either way is right
+def test_both_resamplers_give_pillows_pixels(crop, fit, interpolation, seed):
+    random, shared = np.random.default_rng(seed), {"fit": fit, "interpolation": interpolation, "frame_aspect": 1.5}
+    pictures = [random.integers(64, 192, (*random.integers(5, 130, 2), 3), np.uint8) for _ in ROWS]  # no clipping
+    for form in (ImageForm(size=(64, 96), **shared), ImageForm(size=(12, 12), mean=(0.3,), **shared)):
+        views = (draw_view(Augment(crop=crop, vertical_flip=True), f"{seed}/{row}") for row in ROWS)
+        crops = [crop_of(pixels, view, form) for pixels, view in zip(pictures, views, strict=True)]
+        expected = np.stack([by_pillow(each, form) for each in crops]).astype(int)
+        for made in (resampling.on_host(crops, form), resampling.resampled(*resampling.packed(crops, form), form)):
+            gaps = np.abs(made.numpy() - expected)
+            assert gaps.max() <= 2
+            assert gaps.mean() < 0.2  # where a value falls on a half, either way is right
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_jitter_is_torchvisions(mode):
+    augment, images = Augment(jitter=0.6), [smooth(row).convert(mode) for row in ROWS]
+    views = [draw_view(augment, str(row)) for row in ROWS]
+    batch = torch.tensor(np.stack([np.atleast_3d(image) for image in images]))
+    effects.jitter(batch, effects.draw_jitter(augment, views))
+    for made, image, view in zip(batch.int(), images, views, strict=True):
+        torch.manual_seed(view.colour_seed)
+        assert np.abs(made.numpy() - np.atleast_3d(v2.ColorJitter(0.6, 0.6, 0.6)(image))).max() <= 2
+
+
+@given(AUGMENTS, FITS, st.sampled_from(["nearest", "bicubic"]), st.integers(0, 9))
+def test_what_is_left_to_the_device_gives_the_hosts_views(augment, fit, interpolation, view):
+    """On a GPU, if there is one."""
+    sizes = [(60, 40), (90, 120), (2000, 70), (1, 500), (400, 300), (5, 5), (64, 64), (65, 64)]
+    split = ImageSplit([Pixels(np.array(smooth(0, *size)), "") for size in sizes], ROWS % 2, "", augment)
+    forms = [ImageForm(size=(48, 56), fit=fit, interpolation=interpolation), ImageForm(size=(20, 20), mean=(0.3,))]
+    loaded = send_to_device(split.for_device(ROWS, view, forms), "cuda" if torch.cuda.is_available() else "cpu")
+    for made, expected in zip(split.on_device(loaded, forms), split.inputs(ROWS, view, forms), strict=True):
+        assert made.dtype == torch.uint8
+        assert made.is_contiguous()
+        assert (made.cpu().float() - expected).abs().mean((1, 2, 3)).max() < 1
 
 
 def test_crop_pad_and_squash_for_evaluation():

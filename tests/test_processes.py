@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
 import kdforge
 from helpers import NOT_FOR_IMAGES, custom, distance, log, recipe, saved, weights
@@ -140,16 +141,31 @@ def test_batch_norm_and_dropout_train_in_two_processes_with_parts(images):
     assert result.metrics["student.top1"] == sum(right) / 23 > 0.9
 
 
-def test_a_failing_process_stops_all_with_its_error(images):
+def test_a_failing_process_stops_all_with_its_error(images, monkeypatch):
+    """As with NCCL, the first process notices nothing, and hangs where no signal stops it."""
     Path("mine.py").write_text(
-        "import os, kdforge\n"
+        "import os, time, kdforge\n"
         "def mine(student, teacher, targets):\n"
-        "    assert os.environ['RANK'] == '0' or len(student.logits) < 8, 'only the second one'\n"
+        "    if len(student.logits) > 8:\n"
+        "        assert os.environ['RANK'] == '0', 'only the second one'\n"
+        "        time.sleep(200)\n"
         "    return student.logits.mean()\n"
         "kdforge_losses = kdforge.hookimpl(lambda: {'mine': mine})\n"
     )
+    close = SubprocessContext._close
+    monkeypatch.setattr(SubprocessContext, "_close", lambda self, death_sig, timeout: close(self, death_sig, 3))
     with pytest.raises(RunError, match=r"(?s)^process 1 failed.*only the second one"):
         kdforge.run(recipe(images, plugins=["mine.py"], loss={"mine": {}}), processes=2)
+
+
+def test_one_process_of_a_machine_writes_the_store(images):
+    Path("watch.py").write_text(
+        "import os, kdforge.teacher.store as store\n"
+        "write = store.Shelf.write\n"
+        "store.Shelf.write = lambda *given: open('wrote' + os.environ['RANK'], 'w').close() or write(*given)\n"
+    )
+    kdforge.run(recipe(images, plugins=["watch.py"]), set=["teacher.cache=false"], processes=2)
+    assert [file.name for file in Path().glob("wrote*")] == ["wrote0"]
 
 
 def test_a_mistake_is_reported_once(images):

@@ -95,7 +95,7 @@ def test_a_damaged_entry_is_computed_again(images, computed, damage):
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]) if damage == "flip" else content[:-100])
     if damage == "delete":
         file.unlink()
-    probe = next(Path("cache").rglob("*.safetensors"))
+    probe = next(Path("cache/kdforge-fitted").iterdir())
     probe.write_bytes(probe.read_bytes()[:-40] + bytes(40))
     assert computed(recipe(images), out="second") == (60 if damage == "delete" else 28)
     assert distance("first", "second") == 0
@@ -130,6 +130,6 @@ def test_cache_lists_and_clears_only_what_is_its_own(images, capsys):
     assert sorted((row["model"], row["samples"]) for row in entries) == [("wide", 23), ("wide", 60)]
     assert main(["cache", "clear", "nonsense"]) == 2
     assert main(["cache", "clear", entries[0]["id"]]) == 0
-    assert len(list(Path("cache").rglob("about.json"))) == 1
+    assert len(list(Path("cache/teacher").rglob("about.json"))) == 1
     assert main(["cache", "clear"]) == 0
     assert [file.name for file in Path("cache").rglob("*") if file.is_file()] == ["notes.txt"]

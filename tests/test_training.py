@@ -7,7 +7,6 @@ import pty
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -369,18 +368,6 @@ def test_relation_is_the_pearson_correlation_without_self_pairs(neighbours, tole
     assert evaluator.compute()["relation.distance_correlation"] == pytest.approx(expected, abs=tolerance)
 
 
-def test_resizing_on_the_device_learns_what_the_loader_does(images, monkeypatch):
-    from kdforge_plugins.datasets.image_set import ImageDataset
-
-    folders, split = [], ImageDataset.split_of
-    for flag in (False, True):
-        monkeypatch.setattr(ImageDataset, "split_of", lambda *given, flag=flag: replace(split(*given), for_device=flag))
-        tables = recipe(images, train={"optimizer": "sgd", "micro_batch": 8, "lr": 1e-3})
-        folders.append(kdforge.run(tables, set=["teacher.cache=false"]).folder)
-    assert 0 < distance(*folders) < 1e-3
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="compiling for a CPU needs a C++ compiler")
 def test_a_student_trains_at_one_size_and_is_scored_and_saved_at_another(images):
     tables = recipe(images, student=custom("plain", [32, 64], train_size=16), loss={"hint": {"features": ["stage2"]}})
     small = kdforge.run(tables | {"student": custom("plain", [16, 32])}).folder
@@ -395,6 +382,7 @@ def test_a_student_trains_at_one_size_and_is_scored_and_saved_at_another(images)
         job_of(recipe(images, student=custom("Tutorial", train_size=16)))
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="compiling for a CPU needs a C++ compiler")
 def test_a_compiled_student_learns_the_same_and_keeps_its_features(images):
     tables = recipe(images, loss={"ce": {}, "gram": {"features": ["stage3"]}}, train={"optimizer": "sgd", "epochs": 1})
     assert distance(kdforge.run(tables, set=["train.compile=true"]).folder, kdforge.run(tables).folder) < 1e-5

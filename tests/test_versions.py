@@ -12,10 +12,11 @@ from helpers import custom, job_of, recipe
 from kdforge import Console
 from kdforge_plugins.clips import dataset as clips
 from kdforge_plugins.clips.sources import Frames
-from kdforge_plugins.images import decode, split
+from kdforge_plugins.images import decode, split, store
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.likeness import likeness
+from kdforge_plugins.images.sizing import ForEvaluation, ForViews
 from kdforge_plugins.images.sources import Pixels
 from kdforge_plugins.models import probe
 from kdforge_plugins.models.image_model import ImageModel
@@ -45,8 +46,12 @@ def views(_):
     forms = [ImageForm(size=(24, 32), fit=fit, crop_pct=0.9) for fit in ("crop", "pad", "squash")]
     augments = [None, Augment(), Augment(crop="padded", jitter=0.3, erase=0.5), Augment(mixup=1, cutmix=1)]
     augments += [Augment(policy=policy) for policy in ("randaugment", "trivialaugment", "augmix")]
-    splits = (split.ImageSplit(sources, ROWS, augment=each, for_device=False) for each in augments)
+    splits = (split.ImageSplit(sources, ROWS, augment=each) for each in augments)
     return [batch for each in splits for batch in each.inputs(ROWS, 1, forms)]
+
+
+def kept_pixels(_):
+    return [sizing(scene()) for sizing in (ForViews(70), ForViews(190), ForEvaluation(ImageForm(size=(24, 32))))]
 
 
 def frames(folder):
@@ -91,8 +96,9 @@ def model_outputs(folder):
 
 RECORDED = {
     decoded: (decode.VERSION, 1, [28.2, 143.3, 47.6]),
-    views: (split.VERSION, 1, [16.1, 41.1, 84.1]),
-    frames: (clips.VERSION, 1, [-198.0, 105.4, 152.4]),
+    views: (split.VERSION, 2, [21.4, 41.9, 89.9]),
+    kept_pixels: (store.VERSION, 1, [13.8, -23.5, 168.8]),
+    frames: (clips.VERSION, 2, [-199.9, 106.0, 146.9]),
     cut_tiles: (tiles.VERSION, 1, [41.1, 21.4, 112.9]),
     tokens: (text.VERSION, 1, [17.1, 409.4, -563.0]),
     fitted: (probe.VERSION, 1, [17.0, 10.2, 17.6]),

@@ -15,7 +15,11 @@ from kdforge.errors import UserError, suggest
 from kdforge.files import cache_folder
 
 # Only these are kdforge's: KDFORGE_CACHE may name a folder that holds other things too.
-_WITH_ENTRIES = {"teacher": ("teacher outputs", "about.json"), "finetuned": ("fine-tuned teacher", "run.json")}
+_WITH_ENTRIES = {
+    "teacher": ("teacher outputs", "about.json"),
+    "finetuned": ("fine-tuned teacher", "run.json"),
+    "kdforge-decoded": ("decoded samples", "about.json"),
+}
 _WHOLE = {"fitted": "fitted probes", "scans": "checked files", "downloads": "data sets", "trained": "exports' samples"}
 
 

@@ -20,10 +20,11 @@ from kdforge.teacher.adaptation import fit_teacher
 from kdforge.teacher.feed import why_not_stored
 from kdforge.training.assembly import assemble
 from kdforge.training.balance import balance
+from kdforge.training.batch import Batch
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job
 from kdforge.training.reads import Reads
-from kdforge.training.step import Batch, Step
+from kdforge.training.step import Step
 from kdforge.training.transforms import apply_transforms
 
 _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
@@ -32,7 +33,7 @@ _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
 def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
     resolved = load_recipe(recipe, data, set)
     hardware, console = Hardware(resolved.stages[0].train.precision, workers=0), Console()
-    with in_file(resolved.source), explained(), hardware.own_random_numbers(), store_root(resolved, console) as store:
+    with in_file(resolved.source), explained(), hardware.in_use(), store_root(resolved, hardware, console) as store:
         job = assemble(resolved, hardware, console, store)
         adaptation = fit_teacher(job, trial=True)
         shapes = {
@@ -74,8 +75,9 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     balance(step, batch, 0, 0)
     _show_terms(job, step, batch)
 
-    # At a rate of 0, and the best of three: the first step also picks kernels and makes the optimiser's state.
-    step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(3))
+    # At a rate of 0, and the best of several: the first pick kernels, make the optimiser's state and capture graphs.
+    tries = 3 if job.hardware.device.type == "cpu" else 8
+    step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(tries))
 
     (epochs, steps), val = job.length(stage), len(job.data.val)
     steps += 0 if first_epoch else min(steps, job.recipe.teaching.audition)
@@ -92,8 +94,7 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
 def _timed(job: Job, work: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     outcome = work()
-    if job.hardware.device.type == "cuda":
-        torch.cuda.synchronize()
+    torch.get_device_module(job.hardware.device).synchronize()
     return time.perf_counter() - started, outcome
 
 

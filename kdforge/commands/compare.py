@@ -124,9 +124,9 @@ def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, proce
 
 def _contender(stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, **options: Any) -> Contender:
     hardware = Hardware(recipe.stages[0].train.precision, recipe.stages[0].train.workers)
-    stack.enter_context(hardware.own_random_numbers())
+    stack.enter_context(hardware.in_use())
     with in_file(recipe.source), explained():
-        store = stack.enter_context(store_root(recipe, console))
+        store = stack.enter_context(store_root(recipe, hardware, console))
         job = assemble(recipe, hardware, console, store, first_format=options["first_format"])
         stack.callback(job.close)
         contender = Contender(name, job, seeds, **options)

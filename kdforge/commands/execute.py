@@ -40,6 +40,7 @@ from kdforge.training.evaluation import Evaluation, calibrate_student
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job
 from kdforge.training.loop import train
+from kdforge.training.preparation import prepare_inputs
 from kdforge.training.signals import signals_raised
 from kdforge.training.unseen import trained_on
 from kdforge.user_code.trust import named_by_a_folder, record_as_own
@@ -70,7 +71,7 @@ def execute(
         hardware = Hardware(settings.precision, settings.workers)
         quiet = quiet or not hardware.is_main
         stack.enter_context(signals_raised())
-        stack.enter_context(hardware.own_random_numbers())
+        stack.enter_context(hardware.in_use())
         folder = None
         if out is not None:  # claimed first, so that a taken folder is refused before any slow work
             folder = stack.enter_context(RunFolder.claim(Path(out), hardware, resume))
@@ -85,7 +86,7 @@ def execute(
             hardware.precision = record["precision"]
 
         console, began = Console(quiet), first_format(record) if record else new_format
-        store = stack.enter_context(store_root(resolved, console))
+        store = stack.enter_context(store_root(resolved, hardware, console))
         with in_file(resolved.source), explained():
             job = assemble(resolved, hardware, console, store, record and record.get("choices", {}), began)
         stack.callback(job.close)
@@ -117,6 +118,7 @@ def execute(
 
 def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
     ready = time.monotonic()
+    prepare_inputs(job)
     fit_teacher(job)
     auditioned = folder.read("audition.json") or audition(job)
     if auditioned:
@@ -175,13 +177,12 @@ def _distil(job: Job, folder: RunFolder, started: float) -> dict[str, Any]:
 
 
 @contextmanager
-def store_root(recipe: Recipe, console: Console) -> Iterator[Path]:
+def store_root(recipe: Recipe, hardware: Hardware, console: Console) -> Iterator[Path]:
     """With `cache = false`, or a cache that can't be written to, what is stored lasts only as long as the run."""
-    with using_cache() as is_writable:
-        if is_writable and recipe.teaching.cache is not False:
-            yield cache_folder() / "teacher"
-            return
+    with using_cache() as is_writable, ExitStack() as stack:
+        folder = cache_folder()
         if recipe.teacher and not is_writable:
-            console.note(f"Can't write to {cache_folder()}, so the teacher's outputs are kept for this run only.")
-        with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
-            yield Path(scratch, "teacher")
+            console.note(f"Can't write to {folder}, so the teacher's outputs are kept for this run only.")
+        if recipe.teaching.cache is False or not is_writable:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kdforge-")))
+        yield hardware.from_local_main(folder) / "teacher"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -18,17 +19,18 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from kdforge.errors import Diverged, Interrupted, RunError, UserError
+from kdforge.training.devices import cores_each, device_type
 from kdforge.training.signals import signals_raised
 
 
 def launch(arguments: dict[str, Any], processes: int) -> tuple[Path, dict[str, Any]]:
     if "LOCAL_RANK" in os.environ:
         raise UserError("a launcher has already started this run's processes. Leave out --processes.")
-    if 0 < (gpus := torch.cuda.device_count()) < processes:
+    if (gpus := {"cuda": torch.cuda.device_count(), "mps": 1}.get(device_type(), processes)) < processes:
         raise UserError(f"--processes is {processes}, but there are only {gpus} GPUs, and each process needs its own.")
     overrides = arguments.get("overrides", ())
     arguments["overrides"] = overrides if isinstance(overrides, str | dict) else list(overrides)
-    threads = max(torch.get_num_threads() // processes, 1)
+    threads = max(min(torch.get_num_threads(), cores_each()) // processes, 1)
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -48,8 +50,10 @@ def launch(arguments: dict[str, Any], processes: int) -> tuple[Path, dict[str, A
             with suppress(SignalException):  # it has been passed on, and the processes have saved
                 elastic_launch(config, sys.executable)("-m", __name__, mailbox, str(threads))
         except ChildFailedError as failure:
+            first = failure.get_first_failure()[1].timestamp
             for rank, child in failure.failures.items():
-                if child.exitcode < 0 and child.signal_name() != "SIGTERM":
+                # One that dies much later was killed by the launcher, as it hung in NCCL for want of its partner.
+                if child.exitcode < 0 and child.signal_name() != "SIGTERM" and child.timestamp <= first + 1:
                     killed = (
                         f"process {rank} was killed by {child.signal_name()}. If memory ran out, set train.micro_batch."
                     )
@@ -77,7 +81,7 @@ def _settle(outcomes: list[dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     return Path(finished["folder"]), finished["result"]
 
 
-def _work(mailbox: Path, threads: int) -> int:
+def _work(mailbox: Path, threads: int) -> None:
     from kdforge.commands.execute import execute
 
     rank = int(os.environ["RANK"])
@@ -98,10 +102,12 @@ def _work(mailbox: Path, threads: int) -> int:
     draft = mailbox / f"{rank}.draft"
     draft.write_text(json.dumps(outcome | {"rank": rank}))
     draft.rename(mailbox / f"{time.time_ns()}-{rank}.json")
-    if "result" in outcome:
-        torch.distributed.destroy_process_group()
-    return 0 if "result" in outcome else 1
+    if "result" not in outcome:
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(1)  # NCCL's clean-up would wait for the other processes, which wait for this one
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    raise SystemExit(_work(Path(sys.argv[1]), int(sys.argv[2])))
+    _work(Path(sys.argv[1]), int(sys.argv[2]))

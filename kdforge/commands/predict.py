@@ -17,11 +17,11 @@ from kdforge.console import Console
 from kdforge.errors import Problems, UserError
 from kdforge.files import replacing
 from kdforge.parts.outputs import Outputs
-from kdforge.training.hardware import keep_freed_memory
+from kdforge.training import devices
 from kdforge.views.loader import Loader
 from kdforge.views.order import in_chunks
 
-_BATCH = {"cpu": 32, "cuda": 128}
+_BATCH = {"cpu": 32, "cuda": 128, "mps": 32}
 
 
 class Predictor:
@@ -29,7 +29,7 @@ class Predictor:
 
     def __init__(self, folder: PathLike, console: Console, trust_code: bool) -> None:
         self._console = console
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = devices.usable(torch.device(devices.device_type()))
         with torch.random.fork_rng(devices=[]):
             self.student, self.task, self.classes = open_student(Path(folder), console, trust_code)
         self.student.to(self._device)
@@ -66,7 +66,7 @@ class Predictor:
                             loader.load_one(row, forms)
                     problems.raise_any()
                     raise
-                with torch.no_grad():
+                with torch.no_grad(), devices.without_tf32():
                     outputs = self.student(inputs, wanted)
                 yield [names[row] for row in rows], outputs
                 meter.advance(len(rows))
@@ -81,7 +81,8 @@ def predict(
     folder: PathLike, paths: Sequence[str], as_json: bool = False, out: PathLike | None = None, trust_code: bool = False
 ) -> None:
     console = Console()
-    keep_freed_memory()
+    devices.keep_freed_memory()
+    devices.fit_threads_to_cores()
     predictor = Predictor(folder, console, trust_code)
     task = predictor.task
     if out is not None and Path(out).exists() and not (task.files_folder and Path(out).is_dir()):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from kdforge.parts.models import Model
@@ -19,8 +20,7 @@ def cost_of(model: Model, sample: Any, wanted: Collection[str]) -> dict[str, flo
 
     def forward() -> None:
         model(sample, wanted)
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        torch.get_device_module(tree_leaves(sample)[0].device).synchronize()
 
     model.eval()
     with torch.no_grad():

@@ -83,6 +83,20 @@ class Split(ABC):
         truth = self.truth(rows, view)
         return self.targets(rows, view) if truth is None else replace(self.targets(rows, view), truth=truth)
 
+    def for_device(self, rows: np.ndarray, view: int, forms: Sequence[Any]) -> Any:
+        """Takes the place of `inputs` where the models are on a GPU, so that work can be left to `on_device`."""
+        return self.inputs(rows, view, forms)
+
+    def on_device(self, loaded: Any, forms: Sequence[Any]) -> list[Any]:
+        """What `inputs` gives, made from what `for_device` gave, whose tensors have been moved there."""
+        return loaded
+
+    def prepare(self, form: Any, cache: Path, console: Console, writes: bool) -> None:  # noqa: B027
+        """Told before long work that every sample will be loaded in this form several times.
+
+        What makes that quicker may be kept under `cache`. The process of each machine that `writes` is told first.
+        """
+
     def expect_again(self, form: Any, views: Sequence[int]) -> None:  # noqa: B027
         """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
 

@@ -30,6 +30,7 @@ class Traits:
     needs_labels: bool = False
     order_matters: bool = False
     reads: Sequence[str] = ()
+    capturable: bool = False
 
     def default_weight(self, options: Options) -> Weight:
         weight = self.weight(options) if callable(self.weight) else self.weight
@@ -46,6 +47,7 @@ def declare[Declared](
     needs_labels: bool = False,
     order_matters: bool = False,
     reads: Sequence[str] = (),
+    capturable: bool = False,
 ) -> Callable[[Declared], Declared]:
     """Tell the core what it can't see by running a loss.
 
@@ -54,10 +56,12 @@ def declare[Declared](
     needs_labels: unlabelled samples give it nothing.
     order_matters: its value changes when the batch is reordered, as it does with random numbers drawn by row.
     reads: outputs that it reads only now and then, such as "teacher.embedding". Evaluators may declare this too.
+    capturable: it may be replayed as a CUDA graph: it keeps no state in Python, and draws only torch's random numbers.
     """
 
     def decorate(factory: Declared) -> Declared:
-        setattr(factory, "kdforge_traits", Traits(weight, relational, needs_labels, order_matters, reads))  # noqa: B010
+        traits = Traits(weight, relational, needs_labels, order_matters, reads, capturable)
+        setattr(factory, "kdforge_traits", traits)  # noqa: B010
         return factory
 
     return decorate

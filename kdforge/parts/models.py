@@ -82,6 +82,9 @@ class Student(Model):
     origin: Origin | None = None
     """Set by the core on a student that it loaded."""
 
+    capturable = False
+    """Whether a CUDA graph may replay its training pass: no Python state or random number steers that."""
+
     quantised = False
     """Whether it rounds as an int8 runtime will. Such a student marks its ranges with `with_int8_range`."""
 
@@ -109,8 +112,9 @@ class Student(Model):
         """The module that a user means by `path`. Raises AttributeError if there is none."""
         return self.get_submodule(path)
 
-    def synchronise_batch_norm(self) -> None:
-        nn.SyncBatchNorm.convert_sync_batchnorm(self)
+    def synchronised_norm(self, module: nn.Module) -> type[nn.SyncBatchNorm] | None:
+        """The class that this module of its own takes while several GPUs train it, if it is a batch norm."""
+        return nn.SyncBatchNorm if type(module).forward is nn.BatchNorm2d.forward else None
 
 
 class Teacher:

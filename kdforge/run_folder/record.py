@@ -13,11 +13,13 @@ FORMAT = 2
 
 # These say where the data is or how the work fits the machine; the data's contents are compared apart.
 _FREE_TO_CHANGE = (
+    "data.cache_gb",
     "data.path",
     "teacher.cache",
     "teacher.cache_gb",
     "train.checkpoint_seconds",
     "train.compile",
+    "train.cuda_graphs",
     "train.micro_batch",
     "train.workers",
     ".trust_code",

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ Keys = Mapping[str, bool]
 """The outputs of a model that are read, and for each whether the model has it."""
 
 _SPARE_DISK_BYTES = 1e9  # left for checkpoints
+_WRITTEN_ROUNDS, _WRITTEN_BYTES = 16, 2**28  # the most that wait to be written
 
 
 def present(keys: Keys) -> list[str]:
@@ -85,24 +87,40 @@ class Stored:
         return blocks[self.hardware.largest(lacking)]
 
     def fill(self, view: int, shelves: dict[str, Shelf], blocks: np.ndarray, loader: Loader, meter: Meter) -> None:
-        """The processes take a block each in turn. All write all of them, since machines need not share a disk."""
+        """The processes take a block each in turn. One on each machine writes all, as they need not share a disk."""
         size, world, rank = self.frozen.block, self.hardware.world, self.hardware.rank
         every_row = np.arange(len(self.split))
         rounds = [blocks[start : start + world].tolist() for start in range(0, len(blocks), world)]
         forms = [self.frozen.model.input_form]
         requests = [Request(every_row[turn[rank % len(turn)] * size :][:size], view, forms) for turn in rounds]
-        for turn, (inputs,) in zip(rounds, loader.load(requests), strict=True):
-            counts = [len(every_row[block * size :][:size]) for block in turn] + [0] * (world - len(turn))
-            done_by_another_run = world == 1 and all(shelf.has(turn[0]) for shelf in shelves.values())
-            for key, part in ({} if done_by_another_run else self.frozen(inputs, self.keys)).items():
-                whole = self.hardware.gather(part, counts)
-                if not whole.isfinite().all():
-                    raise RunError(
-                        f'the teacher\'s {key} is not finite. Check its weights, or set train.precision = "fp32".'
-                    )
-                for block, values in zip(turn, whole.split(counts), strict=False):
+        round_bytes = world * size * sum(layout.row_bytes for layout in self.layouts.values())
+        at_once = int(np.clip(_WRITTEN_BYTES // round_bytes, 1, _WRITTEN_ROUNDS))
+        computed: list[tuple[str, int, Tensor]] = []
+        try:
+            for number, (turn, (inputs,)) in enumerate(zip(rounds, loader.load(requests), strict=True), 1):
+                counts = [len(every_row[block * size :][:size]) for block in turn] + [0] * (world - len(turn))
+                done_by_another_run = world == 1 and all(shelf.has(turn[0]) for shelf in shelves.values())
+                for key, part in ({} if done_by_another_run else self.frozen(inputs, self.keys)).items():
+                    computed += zip(repeat(key), turn, self.hardware.gather(part, counts).split(counts), strict=False)
+                if number % at_once == 0:
+                    due, computed = computed, []
+                    self._write(shelves, due)
+                meter.advance(sum(counts))
+        finally:  # an interrupted fill keeps what it has done
+            self._write(shelves, computed)
+        self.hardware.wait_for_all()
+
+    def _write(self, shelves: dict[str, Shelf], computed: list[tuple[str, int, Tensor]]) -> None:
+        """Several blocks at once, since each call waits for the device and takes a lock."""
+        for key, _, values in computed:
+            if not values.isfinite().all():
+                raise RunError(
+                    f'the teacher\'s {key} is not finite. Check its weights, or set train.precision = "fp32".'
+                )
+        if self.hardware.is_local_main and computed:
+            with self.entry.lock():
+                for key, block, values in computed:
                     shelves[key].write(block, values)
-            meter.advance(sum(counts))
 
     def ensure(
         self, views: Iterable[int], loader: Loader, console: Console, title: str, rows: np.ndarray | None = None

@@ -45,7 +45,6 @@ class Shelf:
         blocks = math.ceil(rows / block)
         self._start = blocks * _CHECKSUM.itemsize
         size = self._start + rows * layout.row_bytes
-        self._lock = FileLock(path.parent / ".lock")
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
         if os.fstat(self._file.fileno()).st_size != size:
             self._file.truncate(size)
@@ -64,16 +63,16 @@ class Shelf:
         return 1 << 32 | zlib.crc32(rows, self._salt ^ block)
 
     def write(self, block: int, values: Tensor) -> None:
+        """Under the entry's lock."""
+        if self.has(block):  # another run wrote it and may be reading it
+            return
         rows = bytes_of(values.to(self.layout.dtype))
-        with self._lock:
-            if self.has(block):  # another run wrote it and may be reading it
-                return
-            # Written through the file: on a full disk, writing to the map would kill the process.
-            self._file.seek(self._start + block * self.block * self.layout.row_bytes)
-            self._file.write(rows)
-            self._file.seek(block * _CHECKSUM.itemsize)
-            self._file.write(np.array(self._checksum(block, rows), _CHECKSUM).tobytes())
-            self._file.flush()
+        # Written through the file: on a full disk, writing to the map would kill the process.
+        self._file.seek(self._start + block * self.block * self.layout.row_bytes)
+        self._file.write(rows)
+        self._file.seek(block * _CHECKSUM.itemsize)
+        self._file.write(np.array(self._checksum(block, rows), _CHECKSUM).tobytes())
+        self._file.flush()
 
     def read(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self._rows[rows]).view(self.layout.dtype).view(len(rows), *self.layout.shape)
@@ -90,6 +89,9 @@ class Entry:
 
     def path(self, key: str, view: int) -> Path:
         return self.folder / f"view{view}-{digest(key)[:12]}.bin"
+
+    def lock(self) -> FileLock:
+        return FileLock(self.folder / ".lock")
 
     def shelf(self, key: str, view: int, layout: Layout) -> Shelf:
         about = self.folder / "about.json"

@@ -2,7 +2,8 @@
 
 import math
 
-from kdforge.training.step import Batch, Step
+from kdforge.training.batch import Batch
+from kdforge.training.step import Step
 
 _SHARE = 0.1  # of the other terms' gradient
 _FIRST_REPEAT = 8

@@ -10,6 +10,7 @@ from kdforge.parts.data import Split
 from kdforge.parts.evaluator import Observer
 from kdforge.parts.outputs import only
 from kdforge.recipe.schema import Train
+from kdforge.training.devices import without_tf32
 from kdforge.training.job import Job
 from kdforge.training.step import Reading
 from kdforge.views.loader import Request
@@ -43,16 +44,16 @@ class Evaluation:
         forms = [job.student.input_form, *self._feed.begin(0, loader)]
         batches = in_chunks(self._rows, self._batch_size)
         requests = [Request(hardware.share_of(rows)[0], 0, forms) for rows in batches]
-        with torch.no_grad(), job.console.progress("Evaluating", len(self._rows)) as meter:
+        with torch.no_grad(), without_tf32(), job.console.progress("Evaluating", len(self._rows)) as meter:
             for rows, (inputs, *live) in zip(batches, loader.load(requests), strict=True):
                 counts = hardware.share_of(rows)[1]
                 with hardware.autocast(not final):
                     local = student(inputs)
                 whole = {key: hardware.gather(part, counts) for key, part in local.items()}
                 outputs = only(dict.fromkeys(keys) | whole, "student"), self._feed.outputs(rows, live, counts)
-                targets = split.batch_targets(rows, 0).to(hardware.device)
+                seen = hardware.to_observe(*outputs, split.batch_targets(rows, 0).to(hardware.device))
                 for observer in (*evaluators, *observers) if hardware.is_main else ():
-                    observer.update(*outputs, targets)
+                    observer.update(*seen)
                 meter.advance(len(rows))
 
             def compute() -> dict[str, float]:

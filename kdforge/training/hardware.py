@@ -1,10 +1,8 @@
 """The device, the precision, and what processes tell each other."""
 
-import ctypes
 import os
-import platform
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,14 +11,28 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, check_cuda_p2p_ib_support
+from accelerate.utils import (
+    DistributedDataParallelKwargs,
+    InitProcessGroupKwargs,
+    check_cuda_p2p_ib_support,
+    parse_flag_from_env,
+    send_to_device,
+)
 from torch import Tensor
 
 from kdforge.errors import RunError, UserError
 from kdforge.files import digest
+from kdforge.parts.outputs import LazyOutputs, Outputs, Targets
+from kdforge.training import devices
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATIENCE = timedelta(hours=12)  # the others wait while the first process scans a large data set
+_SHARDING = {
+    "DEEPSPEED": "DeepSpeed",
+    "FSDP": "FSDP",
+    "MEGATRON_LM": "Megatron-LM",
+    "PARALLELISM_CONFIG": "parallelism",
+}
 
 
 class Hardware:
@@ -30,9 +42,11 @@ class Hardware:
     """
 
     def __init__(self, precision: str = "fp32", workers: int | None = None) -> None:
-        keep_freed_memory()
-        on_cpu = not torch.cuda.is_available()
-        if not on_cpu and not check_cuda_p2p_ib_support():  # Accelerate refuses these GPUs unless told so
+        _refuse_sharding()
+        devices.keep_freed_memory()
+        kind = "cpu" if parse_flag_from_env("ACCELERATE_USE_CPU") else devices.device_type()
+        on_cpu = kind == "cpu"
+        if kind == "cuda" and not check_cuda_p2p_ib_support():  # Accelerate refuses these GPUs unless told so
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
         handlers: list[Any] = [
             DistributedDataParallelKwargs(find_unused_parameters=True),
@@ -45,23 +59,17 @@ class Hardware:
             dynamo_backend="no",
             kwargs_handlers=handlers,
         )
-        self.device = torch.device("cpu") if on_cpu else self.accelerator.device
+        self.device = torch.device("cpu") if on_cpu else devices.usable(self.accelerator.device)
         self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
-        self.is_main = self.rank == 0
-        cores_each = (os.process_cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.workers = workers if workers is not None else 0 if on_cpu else min(8, max(cores_each - 1, 0))
+        self.is_main, self.is_local_main = self.rank == 0, self.accelerator.is_local_main_process
+        devices.fit_threads_to_cores()
+        self.workers = workers if workers is not None else 0 if on_cpu else min(8, devices.cores_each() - 1)
+        self.synchronises_batch_norm = self.world > 1 and kind == "cuda"
         # Flags and objects go by the host, so that agreeing on them never waits for a GPU.
         self._host_group = _gloo_group() if self.world > 1 and not on_cpu else None
-        self.precision = self.on_main(self._native_precision) if precision == "auto" else precision
-        if not on_cpu:
-            torch.backends.cudnn.benchmark = True  # every training batch has the same shape
-
-    def _native_precision(self) -> str:
-        if self.device.type == "cuda":
-            major, _ = torch.cuda.get_device_capability(self.device)
-            return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-        capabilities = torch.cpu.get_capabilities()
-        return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+        self.precision = (
+            self.on_main(lambda: devices.native_precision(self.device)) if precision == "auto" else precision
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,17 +83,30 @@ class Hardware:
         """Make the next random numbers a function of `key` alone, so that no random state needs saving."""
         seed = int(digest(*key)[:15], 16)
         torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
-    def own_random_numbers(self) -> AbstractContextManager[Any]:
-        """Leave the calling program's random state as it was."""
-        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Leave the calling program's random state and cuDNN settings as they were."""
+        forked = {} if self.device.type == "cpu" else {"device_type": self.device.type}
+        with torch.random.fork_rng([self.device] * bool(forked), **forked), devices.without_tf32():
+            yield
 
     def place(self, tensor: Tensor) -> Tensor:
         """To the device without waiting for it, which takes pinned memory."""
-        goes_to_gpu = tensor.is_cpu and self.device.type == "cuda"
-        return tensor.pin_memory().to(self.device, non_blocking=True) if goes_to_gpu else tensor
+        is_pinned = tensor.is_cpu and self.device.type == "cuda"
+        return (tensor.pin_memory() if is_pinned else tensor).to(self.device, non_blocking=is_pinned)
+
+    def to_observe(self, student: Outputs, teacher: Outputs, targets: Targets) -> tuple[Outputs, Outputs, Targets]:
+        """Evaluators sum in float64, which Apple's GPUs lack."""
+        if self.device.type != "mps":
+            return student, teacher, targets
+
+        def on_cpu(outputs: Outputs) -> Outputs:
+            return LazyOutputs(lambda key: send_to_device(outputs.get(key), "cpu"))
+
+        return on_cpu(student), on_cpu(teacher), Targets(**send_to_device(vars(targets), "cpu"))
 
     def share_of(self, rows: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """This process's rows, and every process's count. One with none gets a filler row, which `gather` drops."""
@@ -124,6 +145,16 @@ class Hardware:
             raise outcome[0]
         return outcome[0]
 
+    def from_local_main[Value](self, value: Value) -> Value:
+        """That of this machine's first process. Every process waits here for all the others."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, self._host_group)
+        return values[self.rank - self.accelerator.local_process_index]
+
+    def wait_for_all(self) -> None:
+        self.largest(np.zeros(1))
+
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.world > 1 else ():
             shared = tensor.contiguous()
@@ -131,13 +162,13 @@ class Hardware:
             tensor.copy_(shared)
 
     def describe(self) -> dict[str, Any]:
-        on_gpu = self.device.type == "cuda"
         return {
             "device": self.device.type,
-            "name": torch.cuda.get_device_name(self.device) if on_gpu else torch.cpu.get_capabilities().get("cpu_name"),
+            "name": devices.device_name(self.device),
             "processes": self.world,
             "threads": torch.get_num_threads(),
             "precision": self.precision,
+            "tf32": self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32",
         }
 
 
@@ -146,10 +177,10 @@ def _gloo_group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing large tensors back to the system, whose page faults then cost a third of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+def _refuse_sharding() -> None:
+    for flag, name in _SHARDING.items():
+        if parse_flag_from_env(variable := f"ACCELERATE_USE_{flag}"):
+            raise UserError(
+                f"Accelerate is configured for {name} ({variable}), but kdforge keeps the whole student in every "
+                "process. Launch with `--multi_gpu`, or use `kdforge run --processes N`."
+            )

@@ -194,12 +194,12 @@ class Job:
                 torch.no_grad(),
             ):
                 evaluator = replace(part, key="").build(self.evaluator_context())
-                evaluator.update(*outputs, targets)
+                evaluator.update(*self.hardware.to_observe(*outputs, targets))
                 names = () if evaluator.final_only else evaluator.compute()
                 self.higher_is_better |= {name: name not in evaluator.lower_is_better for name in names}
         for observer in (Scores(self.task), *self.reporters()):
             with problems.under(), examples.trying(observer, self.evaluation_reads) as outputs, torch.no_grad():
-                observer.update(*outputs, targets)
+                observer.update(*self.hardware.to_observe(*outputs, targets))
         if self.recipe.calibrate:
             with problems.under("calibrate"):
                 self.task.calibration(self.student, self.data)

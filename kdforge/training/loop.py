@@ -17,15 +17,19 @@ from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
 from kdforge.training import balance
+from kdforge.training.batch import Batch
+from kdforge.training.devices import without_tf32
 from kdforge.training.evaluation import Evaluation
 from kdforge.training.job import Job
 from kdforge.training.optimizer import frozen_modules, rate_factor
 from kdforge.training.signals import interrupt, signals_held
-from kdforge.training.step import Batch, Step
-from kdforge.training.tally import ADVICE, Tally
+from kdforge.training.step import Step
+from kdforge.training.tally import Tally
 from kdforge.training.transforms import apply_transforms
 from kdforge.views.loader import Request
 from kdforge.views.order import view_of
+
+_CHECKPOINT_GAP_SECONDS = 30  # saving after every short epoch would take longer than the epochs
 
 
 @dataclass
@@ -66,8 +70,6 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
         job.split.expect_again(job.student.input_form, range(min(views, epochs - views)))
         job.data.val.expect_again(job.student.input_form, [0])
     evaluation = Evaluation(job)
-    if job.hardware.world > 1 and job.hardware.device.type == "cuda":
-        job.student.synchronise_batch_norm()
     learned = tensors.get("losses", {})
     for number, stage in enumerate(job.recipe.stages):
         if number > position.stage:
@@ -76,7 +78,7 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
         apply_transforms(job, number, position.choices)
         if number == position.stage:
             name = f"{title}, stage {number + 1}" if len(job.recipe.stages) > 1 else title
-            with _frozen(job, stage) as held:
+            with _frozen(job, stage) as held, _synchronised(job):
                 StageRun(job, folder, evaluation, position, held, learned).run(tensors, name)
     return position
 
@@ -90,6 +92,19 @@ def _frozen(job: Job, stage: Stage) -> Iterator[list[torch.nn.Module]]:
     yield modules
     for parameter in parameters:
         parameter.requires_grad_(True)
+
+
+@contextmanager
+def _synchronised(job: Job) -> Iterator[None]:
+    """The batch norms stay the same objects, so they keep their hooks, and are their plain selves again after."""
+    modules = job.student.modules() if job.hardware.synchronises_batch_norm else ()
+    norms = [(module, type(module), kind) for module in modules if (kind := job.student.synchronised_norm(module))]
+    for module, _, kind in norms:
+        module.__class__, vars(module)["process_group"] = kind, None
+    yield
+    for module, own, _ in norms:
+        module.__class__ = own
+        del module.process_group
 
 
 class StageRun:
@@ -115,7 +130,7 @@ class StageRun:
         objective.measured = position.weights
         self.step = Step(job.student, reads.student, objective, stage.train, job.hardware, job.recipe.seed)
         self.feed, self.loader = job.feed(job.split, reads), job.loader(job.split)
-        self.tally = Tally([term.name for term in stage.terms], position.unlogged)
+        self.tally = Tally([term.name for term in stage.terms], position.unlogged, job.hardware.precision)
         self.average = _copied(job.student.state_dict()) if stage.train.ema else {}
         self.best: dict[str, Tensor] = {}
         chooses_apart = stage.train.select and len(job.withheld)  # a run that began in format 1 withholds nothing
@@ -136,12 +151,14 @@ class StageRun:
             self._validate()  # if the run was stopped during one
             while at.stage_epoch < settings.epochs and not self._out_of_patience():
                 forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
-                with signals_held(self.signals):
+                with signals_held(self.signals), without_tf32(benchmark=True):  # every batch has the same shape
                     self._epoch(forms, meter)
-                    self._checkpoint(due=True)
+                    gap = min(settings.checkpoint_seconds, _CHECKPOINT_GAP_SECONDS)
+                    self._checkpoint(at.stage_epoch in (1, settings.epochs) or time.monotonic() - self.saved_at >= gap)
                 self._checkpoint(due=False)  # for a signal that came during that one
                 self._validate()
         self.folder.checkpoints.wait()
+        self._check_weights()
         self.learned |= self.step.objective.state_dict()
         if weights := self.best or self.average:
             job.student.load_state_dict(weights)
@@ -196,8 +213,14 @@ class StageRun:
             return
         # A shorter memory at first, or the untrained start would linger in the average.
         decay = min(self.settings.ema, (1 + stage_step) / (10 + stage_step))
+        averages, values = [], []
         for name, value in self.job.student.state_dict().items():
-            self.average[name].lerp_(value, 1 - decay) if value.is_floating_point() else self.average[name].copy_(value)
+            if value.is_floating_point():
+                averages.append(self.average[name])
+                values.append(value)
+            else:
+                self.average[name].copy_(value)
+        torch._foreach_lerp_(averages, values, 1 - decay)
 
     def _validate(self) -> None:
         job, at, settings = self.job, self.at, self.settings
@@ -243,7 +266,8 @@ class StageRun:
             tensors = {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
             if tensors and not torch.stack([value.sum() for value in tensors.values()]).isfinite().all():
                 name = next(name for name, value in tensors.items() if not value.sum().isfinite())
-                raise Diverged(f"{owner} {name} is not finite at step {self.at.step}, though every loss is. {ADVICE}")
+                fault = f"{owner} {name} is not finite at step {self.at.step}, though every loss is."
+                raise Diverged(f"{fault} {self.tally.advice}")
 
     def _save(self) -> None:
         self._check_weights()

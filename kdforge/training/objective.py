@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kdforge.errors import UserError, dotted, under
-from kdforge.parts.loss import LossContext
+from kdforge.parts.loss import LossContext, traits_of
 from kdforge.parts.outputs import Outputs, Targets
 from kdforge.recipe.options import validate
 from kdforge.recipe.schema import Part, Ramp, Term, UpTo
@@ -42,6 +42,7 @@ class Objective(nn.Module):
         super().__init__()
         self.terms, self._losses, self._epochs = terms, losses, epochs
         self.measured: dict[str, float] = {}  # the "auto" weights, by their terms' names
+        self.is_capturable = all(traits_of(term.part.factory).capturable for term in terms)
         # Keyed by what the term is, so that a later stage with the same term finds its parameters.
         modules = {f"{t.name}:{t.part.use}".replace(".", "_"): loss for t, loss in zip(terms, losses, strict=True)}
         self.learned = nn.ModuleDict({name: loss for name, loss in modules.items() if isinstance(loss, nn.Module)})
@@ -68,10 +69,13 @@ class Objective(nn.Module):
                 return weight
         return self.measured.get(term.name, 0.0)
 
+    def ramped(self, epoch: float) -> list[dict[str, float]]:
+        """Each term's ramped options."""
+        return [{option: ramp.at(epoch, self._epochs) for option, ramp in term.ramps.items()} for term in self.terms]
+
     def unweighted(self, student: Outputs, teacher: Outputs, targets: Targets, epoch: float) -> Iterator[Tensor]:
         """Each term's value, one at a time, so that only one term's graph is alive."""
-        for term, loss in zip(self.terms, self._losses, strict=True):
-            ramped = {option: ramp.at(epoch, self._epochs) for option, ramp in term.ramps.items()}
+        for loss, ramped in zip(self._losses, self.ramped(epoch), strict=True):
             yield call(loss, student, teacher, targets, ramped)
 
 

@@ -7,7 +7,7 @@ gradient back through the student. With parts, that is gradient caching (Gao et 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,23 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from kdforge.parts.models import Student
-from kdforge.parts.outputs import Outputs, Targets, only
+from kdforge.parts.outputs import only
 from kdforge.recipe.schema import Train
 from kdforge.teacher.feed import Keys, as_float32, present
 from kdforge.teacher.frozen import rows_of
+from kdforge.training.batch import Batch
+from kdforge.training.graphs import Graphs, Seed
 from kdforge.training.hardware import Hardware
 from kdforge.training.objective import Objective
 from kdforge.training.optimizer import Optimizer
-
-
-@dataclass(frozen=True)
-class Batch:
-    """`inputs` is this process's share, and `counts` every process's size. The rest is for the whole batch."""
-
-    inputs: Any
-    counts: Sequence[int]
-    teacher: Outputs
-    targets: Targets
 
 
 class Reading(nn.Module):
@@ -64,10 +56,20 @@ class Step:
         if settings.compile:
             self._plain.compile(dynamic=False)
         self._shared = hardware.accelerator.prepare_model(self._plain, device_placement=False)
+        wanted = settings.cuda_graphs
+        if wanted is None:
+            wanted = student.capturable and objective.is_capturable and not settings.compile
+        is_possible = hardware.device.type == "cuda" and hardware.world == 1 and not settings.micro_batch
+        self.graphs = Graphs(self.optimizer.parameters, hardware.device) if wanted and is_possible else None
 
     def __call__(self, batch: Batch, step: int, epoch: float, rate: float) -> Tensor:
         """Returns (terms, 3): each term's value, its weighted value, and a number that is finite if its gradient is."""
-        report = self._backward(batch, step, epoch, self.objective.weights(epoch))
+        weights, seed = self.objective.weights(epoch), partial(self._hardware.seed, self._seed, step)
+        passes = partial(self._backward, epoch=epoch, weights=weights)
+        if self.graphs:
+            report = self.graphs.run(passes, (weights, self.objective.ramped(epoch)), batch, seed)
+        else:
+            report = passes(batch, seed)
         # Every process has the whole gradient of the losses' own parameters; a copy keeps rounding from parting them.
         self._hardware.copy_from_main([p.grad for p in self.objective.parameters() if p.grad is not None])
         self._update(rate)
@@ -80,28 +82,28 @@ class Step:
         """
         self._measuring = True
         with _buffers_restored(self._plain), _buffers_restored(self.objective):
-            report = self._backward(batch, step, epoch, weights)
+            report = self._backward(batch, partial(self._hardware.seed, self._seed, step), epoch, weights)
         self._measuring = False
         norms = [p.new_zeros(()) if p.grad is None else p.grad.norm() for p in self._plain.parameters()]
         self.optimizer.inner.zero_grad()
         return report, torch.stack(norms)
 
-    def _backward(self, batch: Batch, step: int, epoch: float, weights: Sequence[float]) -> Tensor:
+    def _backward(self, batch: Batch, seed: Seed, epoch: float, weights: Sequence[float]) -> Tensor:
         hardware, counts = self._hardware, batch.counts
         parts = self._parts(counts)
         if len(parts) == 1:
-            local = self._forward(self._shared, batch.inputs, step, 0)
+            local = self._forward(self._shared, batch.inputs, seed, 0)
         else:
             with torch.no_grad(), _buffers_restored(self._plain):
                 pieces = [
-                    self._forward(self._plain, rows_of(batch.inputs, part), step, n) for n, part in enumerate(parts)
+                    self._forward(self._plain, rows_of(batch.inputs, part), seed, n) for n, part in enumerate(parts)
                 ]
             local = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
 
         whole = {
             key: hardware.gather(part, counts).requires_grad_(part.is_floating_point()) for key, part in local.items()
         }
-        report = self._losses_backward(whole, batch, step, epoch, weights)
+        report = self._losses_backward(whole, batch, seed, epoch, weights)
 
         # DDP averages over the processes, but their rows' gradients should add up.
         mine = slice(sum(counts[: hardware.rank]), sum(counts[: hardware.rank + 1]))
@@ -114,7 +116,7 @@ class Step:
             last = number == len(parts) - 1
             with nullcontext() if last else hardware.accelerator.no_sync(self._shared):
                 if len(parts) > 1:
-                    local = self._forward(self._shared, rows_of(batch.inputs, part), step, number)
+                    local = self._forward(self._shared, rows_of(batch.inputs, part), seed, number)
                 keys = [key for key in gradients if local[key].requires_grad]
                 torch.autograd.backward([local[key] for key in keys], [gradients[key][part] for key in keys])
         return report
@@ -125,16 +127,16 @@ class Step:
         mine = counts[self._hardware.rank]
         return [slice(*ends) for ends in pairwise(mine * number // count for number in range(count + 1))]
 
-    def _forward(self, model: nn.Module, inputs: Any, step: int, part: int) -> dict[str, Tensor]:
-        self._hardware.seed(self._seed, step, self._hardware.rank, part)
+    def _forward(self, model: nn.Module, inputs: Any, seed: Seed, part: int) -> dict[str, Tensor]:
+        seed(self._hardware.rank, part)
         # Unscaled gradients underflow in fp16, and scaled ones may overflow.
         with self._hardware.autocast(not (self._measuring and self.scaler.is_enabled())):
             return model(inputs)
 
     def _losses_backward(
-        self, whole: dict[str, Tensor], batch: Batch, step: int, epoch: float, weights: Sequence[float]
+        self, whole: dict[str, Tensor], batch: Batch, seed: Seed, epoch: float, weights: Sequence[float]
     ) -> Tensor:
-        self._hardware.seed(self._seed, step, "losses")
+        seed("losses")
         student = only(dict.fromkeys(self._keys) | whole, "student")
         rows = []
         values = self.objective.unweighted(student, batch.teacher, batch.targets, epoch)

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from kdforge.errors import Diverged
 
-ADVICE = "The last good checkpoint is kept. Try a lower train.lr or a train.clip in a new run."
-
 
 class Tally:
     """Reports stay on the device until they are needed, so that a step never waits for it."""
 
-    def __init__(self, names: Sequence[str], sums: list[list[float]]) -> None:
+    def __init__(self, names: Sequence[str], sums: list[list[float]], precision: str) -> None:
         """`sums` is kept up to date in place: a row for each step since the last log row."""
         self._names, self._rows = names, sums
+        wider = ', or train.precision = "fp32" if fp16 overflowed,' * (precision == "fp16")
+        self.advice = f"The last good checkpoint is kept. Try a lower train.lr or a train.clip{wider} in a new run."
         self._pending: list[tuple[int, Tensor]] = []
 
     def add(self, step: int, report: Tensor) -> None:
@@ -29,7 +29,7 @@ class Tally:
         if len(faults := (~reports.isfinite()).nonzero()):
             row, term, column = faults[0].tolist()
             what = f"the gradient of loss.{self._names[term]}" if column == 2 else f"loss.{self._names[term]}"
-            raise Diverged(f"{what} is not finite at step {self._pending[row][0]}. {ADVICE}")
+            raise Diverged(f"{what} is not finite at step {self._pending[row][0]}. {self.advice}")
         self._rows += [[*report[:, 0].tolist(), report[:, 1].sum().item()] for report in reports]
         self._pending.clear()
 

@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import signal
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,11 +16,14 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils import data
+from torch.utils._pytree import tree_map_only
 
 from kdforge.errors import UserError
 from kdforge.parts.data import Split
 from kdforge.user_code.importer import importable_code, make_importable
-from kdforge.user_code.sources import Code
+from kdforge.user_code.sources import Code, is_builtin
+
+_MOST_AHEAD = 4  # batches that wait for the device, and take its memory
 
 
 @dataclass(frozen=True)
@@ -30,35 +34,38 @@ class Request:
 
 
 class _Batches(data.Dataset):
-    def __init__(self, split: Split) -> None:
-        self.split = split
+    def __init__(self, split: Split, for_device: bool) -> None:
+        self.split, self.for_device = split, for_device
 
-    def __getitem__(self, request: Request) -> list[Any] | UserError:
+    def __getitem__(self, request: Request) -> Any:
+        load = self.split.for_device if self.for_device else self.split.inputs
         try:
-            return self.split.inputs(request.rows, request.view, request.forms) if request.forms else []
+            return load(request.rows, request.view, request.forms) if request.forms else []
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
     def __getstate__(self) -> tuple[list[Code], bytes]:
         try:
-            return importable_code(), cloudpickle.dumps(self.split)  # a plugin's split may hold lambdas
+            return importable_code(), cloudpickle.dumps(vars(self))  # a plugin's split may hold lambdas
         except (TypeError, pickle.PicklingError) as error:
             advice = "Have it open such things when it first needs them, or set this to 0."
             raise UserError(f"the data set can't be sent to a worker ({error}). {advice}", "train.workers") from error
 
     def __setstate__(self, state: tuple[list[Code], bytes]) -> None:
         make_importable(state[0])
-        self.split = pickle.loads(state[1])
+        vars(self).update(pickle.loads(state[1]))
 
 
 class Loader:
     """Serves one list of requests at a time. Its workers live as long as it does."""
 
     def __init__(self, split: Split, device: torch.device, workers: int) -> None:
-        self._device = device
+        self._split, self._device = split, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._in_flight: deque[torch.cuda.Event] = deque()
         self._requests: list[Request] = []
         self._loader = data.DataLoader(
-            _Batches(split),
+            _Batches(split, for_device=device.type != "cpu"),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
@@ -71,12 +78,26 @@ class Loader:
 
     def load(self, requests: Sequence[Request]) -> Iterator[list[Any]]:
         self._requests[:] = requests
-        with _starting_workers() if self._loader.num_workers else nullcontext():
+        with _starting_workers(self._split) if self._loader.num_workers else nullcontext():
             batches = iter(self._loader)
-        for batch in batches:
+        for batch, request in zip(batches, requests, strict=True):
             if isinstance(batch, UserError):
                 raise batch
-            yield send_to_device(batch, self._device, non_blocking=True)
+            yield self._placed(batch, request.forms) if request.forms and self._device.type != "cpu" else batch
+
+    def _placed(self, loaded: Any, forms: Sequence[Any]) -> list[Any]:
+        """On a stream of its own, so that it overlaps the step before."""
+        if self._stream is None:
+            return self._split.on_device(send_to_device(loaded, self._device), forms)
+        main = torch.cuda.current_stream(self._device)
+        self._in_flight.append(main.record_event())
+        if len(self._in_flight) > _MOST_AHEAD:
+            self._in_flight.popleft().synchronize()
+        with torch.cuda.stream(self._stream):
+            inputs = self._split.on_device(send_to_device(loaded, self._device, non_blocking=True), forms)
+        main.wait_stream(self._stream)
+        tree_map_only(torch.Tensor, lambda tensor: tensor.record_stream(main), inputs)
+        return inputs
 
     def close(self) -> None:
         """Python's own clean-up at exit would wait for ever, since the workers ignore its SIGTERM."""
@@ -93,9 +114,10 @@ def first_sample(split: Split, form: Any, device: torch.device) -> Any:
 
 
 @contextmanager
-def _starting_workers() -> Iterator[None]:
+def _starting_workers(split: Split) -> Iterator[None]:
     """A new process imports its parent's main script, which would start a script with no main guard again."""
-    multiprocessing.set_forkserver_preload([__name__])  # so that torch is imported once for all workers
+    own = [name for name in [type(split).__module__] if is_builtin(name.partition(".")[0])]
+    multiprocessing.set_forkserver_preload([__name__, *own])  # so that the libraries are imported once for all workers
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

@@ -1,5 +1,4 @@
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from PIL import Image
 from pydantic import Field
 
 from kdforge import digest
@@ -18,11 +16,12 @@ from kdforge_plugins.datasets.folder import rows_in_folders
 from kdforge_plugins.datasets.labelled import ClassDataset
 from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row
-from kdforge_plugins.images.augment import Augment, View, cropped, draw_view, finished
+from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.split import ImageSplit, mapped
+from kdforge_plugins.images.sizing import Sizing
+from kdforge_plugins.images.split import ImageSplit, Pictures, mapped
 
-VERSION = 1  # of stored outputs: raise it whenever the same clip would give other frames
+VERSION = 2  # of stored outputs: raise it whenever the same clip would give other frames
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,7 +29,6 @@ class ClipSplit(ImageSplit):
     """Batches are (B, frames, H, W, channels). A view makes one set of choices for all its frames."""
 
     frames: int
-    for_device: bool = False
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -40,22 +38,15 @@ class ClipSplit(ImageSplit):
     def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
         return self.frames, *form.size, form.channels
 
-    def _unmixed_inputs(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
-        def framed(row: int, view: View | None) -> list[list[Image.Image]]:
-            clip: Any = self.sources[row]
-            phase = random.Random(f"{self._seed_of(row, number)}/time").random() if view else 0.5
+    def _pictures(self, rows: list[int], number: int, sizings: list[Sizing]) -> Pictures:
+        def sized(row: int, clip: Any) -> Pictures:
+            phase = random.Random(f"{self._seed_of(row, number)}/time").random() if self.augment else 0.5
             with clip.blamed():
                 frames = clip.frames(self.frames, phase)
-            return [[cropped(im, view, form) if view else form.for_evaluation(im) for im in frames] for form in forms]
+            return [list(map(sizing, frames)) for sizing in sizings]
 
-        augment = self.augment
-        views = [draw_view(augment, self._seed_of(row, number)) if augment else None for row in rows.tolist()]
-        batches = [np.empty((len(rows), *self._sample_shape(form)), np.uint8) for form in forms]
-        for position, (view, each) in enumerate(zip(views, mapped(framed, rows.tolist(), views, True), strict=True)):
-            for batch, frames, form in zip(batches, each, forms, strict=True):
-                images = [finished(im, view, form, augment) if view and augment else im for im in frames]
-                batch[position] = np.stack(list(map(np.asarray, images))).reshape(batch.shape[1:])
-        return batches
+        clips = mapped(sized, rows, [self.sources[row] for row in rows], threaded=True)
+        return [[frame for clip in each for frame in clip] for each in zip(*clips, strict=True)]
 
 
 @dataclass(eq=False, kw_only=True)

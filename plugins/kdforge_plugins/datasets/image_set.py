@@ -1,10 +1,12 @@
 """What every data set of images with classes shares."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+from pydantic import NonNegativeFloat
 
 from kdforge import UserError
 from kdforge_plugins.datasets.files import images_under
@@ -12,8 +14,9 @@ from kdforge_plugins.datasets.labelled import ClassDataset
 from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.augment import Augment
-from kdforge_plugins.images.sources import File
+from kdforge_plugins.images.sources import File, Pixels
 from kdforge_plugins.images.split import ImageSplit
+from kdforge_plugins.images.store import PixelStore
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,10 +24,21 @@ class ImageDataset(Pictured, ClassDataset):
     task, noun = "classification", "images"
 
     unlabelled: Annotated[Path | None, "a folder of more training images, without labels"] = None
+    cache_gb: Annotated[NonNegativeFloat, "most decoded pixels that a run keeps on disk; 0: none"] = 20.0
     augment: Augment = Augment()
 
+    @cached_property
+    def _stored(self) -> PixelStore:
+        return PixelStore(str(getattr(self, "path", None) or type(self).__name__), self.cache_gb)
+
+    def prepare(self, rows: list[Row]) -> None:
+        super().prepare(rows)
+        for row in rows:
+            if not isinstance(row.source, Pixels):  # which need no decoding
+                row.source.content = row.content
+
     def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ImageSplit:
-        return ImageSplit(sources, labels, contents, self.augment if training else None, self.seed)
+        return ImageSplit(sources, labels, contents, self.augment if training else None, self.seed, stored=self._stored)
 
     def extra_rows(self, listed: list[Row]) -> list[Row]:
         paths = [path for _, path in images_under(self.unlabelled)] if self.unlabelled else []

@@ -4,15 +4,14 @@ any model's size."""
 import math
 import random
 from dataclasses import dataclass
-from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import torch
+import numpy as np
 from PIL import Image
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torchvision.transforms import v2
 
 from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.resampling import Crop, Span
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, where the frame runs from 0 to 1."""
@@ -56,14 +55,6 @@ class Augment:
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
-    @property
-    def only_moves(self) -> bool:
-        return not (self.mixes or self.recolours or self.erase)
-
-    @property
-    def recolours(self) -> bool:
-        return bool(self.jitter) or self.policy != "none"
-
 
 @dataclass(frozen=True, slots=True)
 class View:
@@ -75,10 +66,6 @@ class View:
     vertical_flip: bool
     colour_seed: int
     erased: Box | None
-
-    @property
-    def share(self) -> float:
-        return min(self.box[2] - self.box[0], self.box[3] - self.box[1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,71 +112,22 @@ def in_pixels(box: Box, width: int, height: int) -> Corners:
     return round(box[0] * width), round(box[1] * height), round(box[2] * width), round(box[3] * height)
 
 
-def placement(image_size: tuple[int, int], view: View, form: ImageForm) -> tuple[Corners, Corners]:
-    """The part of the image that a view takes, and the part of the model's input that it fills. The rest is padding."""
-    width, height = image_size
+def crop_of(pixels: np.ndarray, view: View, form: ImageForm) -> Crop:
+    """The part of (H, W, 3) pixels that a view takes, and the part of the model's input that it fills."""
+    height, width = pixels.shape[:2]
     frame_width, frame_height, slide = float(width), float(height), view.slide if form.fit == "crop" else 0.5
     if form.fit != "squash":
         frame_width = (min if form.fit == "crop" else max)(width, height * form.frame_aspect)
         frame_height = frame_width / form.frame_aspect
 
-    def along(size: int, frame: float, start: float, end: float, wanted: int) -> tuple[int, int, int, int]:
+    def along(size: int, frame: float, start: float, end: float, wanted: int, flip: bool) -> Span:
         first, length = round((size - frame) * slide + start * frame), max(1, round((end - start) * frame))
-        low, high = (min(max(edge, 0), size) for edge in (first, first + length))
-        return low, high, round((low - first) / length * wanted), round((high - first) / length * wanted)
+        low, high = min(max(first, 0), size), min(max(first + length, 0), size)
+        filled = (round((low - first) / length * wanted), round((high - first) / length * wanted))
+        return Span(low, high, *(filled if high > low else (0, 0)), flip)
 
-    x, y = (
-        along(width, frame_width, *view.box[0::2], form.size[1]),
-        along(height, frame_height, *view.box[1::2], form.size[0]),
+    return Crop(
+        pixels if form.channels == 3 else np.array(form.coloured(Image.fromarray(pixels)))[..., None],
+        along(height, frame_height, *view.box[1::2], form.size[0], view.vertical_flip),
+        along(width, frame_width, *view.box[0::2], form.size[1], view.flip),
     )
-    return (x[0], y[0], x[1], y[1]), (x[2], y[2], x[3], y[3])
-
-
-def cropped(image: Image.Image, view: View, form: ImageForm) -> Image.Image:
-    """The view's crop and flips, at the model's size."""
-    image, size = form.coloured(image), form.size[::-1]
-    taken, (left, top, right, bottom) = placement(image.size, view, form)
-    if (right - left, bottom - top) == size:
-        result = image.resize(size, form.resample, taken)
-    else:
-        result = Image.new(image.mode, size, form.fill)
-        if right > left and bottom > top:
-            result.paste(image.resize((right - left, bottom - top), form.resample, taken), (left, top))
-    if view.flip:
-        result = result.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return result.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if view.vertical_flip else result
-
-
-def finished(image: Image.Image, view: View, form: ImageForm, augment: Augment) -> Image.Image:
-    """Colour changes and erasing. Not for threads: torch's one generator is lent the view's seed."""
-    if augment.recolours:
-        size = image.size
-        image = image.resize(form.frame_size[::-1], form.resample)  # a rotation must act on the frame's own shape
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(view.colour_seed)
-            image = _recolouring(augment, form.fill)(image).resize(size, form.resample)
-    if view.erased:
-        image.paste(form.fill, in_pixels(view.erased, *image.size))
-    return image
-
-
-class _TrivialAugment(v2.TrivialAugmentWide):
-    """torchvision's shifts by up to 32 pixels at any size. This shifts by the share of the side that 32 is of 224."""
-
-    _AUGMENTATION_SPACE = v2.TrivialAugmentWide._AUGMENTATION_SPACE | {
-        "TranslateX": (lambda bins, height, width: torch.linspace(0, width / 7, bins), True),
-        "TranslateY": (lambda bins, height, width: torch.linspace(0, height / 7, bins), True),
-    }
-
-
-@cache
-def _recolouring(augment: Augment, fill: tuple[int, ...]) -> v2.Compose:
-    common: dict[str, Any] = {"interpolation": v2.InterpolationMode.BILINEAR, "fill": fill}
-    steps: list[Any] = [v2.ColorJitter(augment.jitter, augment.jitter, augment.jitter)] if augment.jitter else []
-    if augment.policy == "randaugment":
-        steps.append(v2.RandAugment(magnitude=augment.magnitude, **common))
-    elif augment.policy == "trivialaugment":
-        steps.append(_TrivialAugment(**common))
-    elif augment.policy == "augmix":
-        steps.append(v2.AugMix(severity=max(1, augment.magnitude // 3), **common))
-    return v2.Compose(steps)

@@ -56,9 +56,10 @@ class ImageForm:
     def resample(self) -> Image.Resampling:
         return str_to_pil_interp(self.interpolation)
 
-    def least_side(self, share: float) -> float:
-        """The pixels needed on an image's shorter side when `share` of its frame's side fills the input."""
-        return _OVERSAMPLING * max(self.size) / share
+    @property
+    def least_side(self) -> float:
+        """The pixels that evaluation needs on an image's shorter side."""
+        return _OVERSAMPLING * max(self.size) / self.crop_pct
 
     def coloured(self, image: Image.Image) -> Image.Image:
         return image.convert("L") if self.channels == 1 else image

@@ -15,7 +15,7 @@ from kdforge_plugins.images.likeness import LEAST_SIDE, likeness
 
 
 class Source:
-    __slots__ = ("_bits",)
+    __slots__ = ("_bits", "_content")
 
     name: str
     """Shown to the user."""
@@ -28,6 +28,15 @@ class Source:
     @bits.setter
     def bits(self, bits: int) -> None:
         self._bits = bits
+
+    @property
+    def content(self) -> bytes:
+        """The hash that its decoded pixels are stored under. Empty if they aren't to be stored."""
+        return getattr(self, "_content", b"")
+
+    @content.setter
+    def content(self, content: bytes) -> None:
+        self._content = content
 
     @property
     def changed_ns(self) -> int:

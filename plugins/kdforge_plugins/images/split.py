@@ -6,23 +6,37 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from PIL import Image
 from torch import Tensor
 
-from kdforge import Split, Targets, digest
-from kdforge_plugins.images import decode, on_device
-from kdforge_plugins.images.augment import Augment, Mix, View, cropped, draw_mix, draw_view, finished, in_pixels
+from kdforge import Console, Split, Targets, digest
+from kdforge_plugins.images import decode, effects, resampling, store
+from kdforge_plugins.images.augment import Augment, Box, Mix, View, crop_of, draw_mix, draw_view
 from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.sizing import WHOLE, ForEvaluation, ForViews, Sizing
 from kdforge_plugins.images.sources import Source
 
-VERSION = 1  # of stored outputs: raise it whenever the same image would give another view
+VERSION = 2  # of stored outputs: raise it whenever the same image would give another view
 _SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
 _KEPT_BYTES = min(4_000_000_000, psutil.virtual_memory().total // 6)
+
+Pictures = list[list[np.ndarray]]
+"""For each sizing, the pixels of every frame of every row."""
+
+
+@dataclass(frozen=True)
+class _Remaining:
+    """What is still to be done to a batch's pixels. With `mixes`, its second half holds the partners."""
+
+    packing: resampling.Packing | None = None
+    jitter: np.ndarray | None = None
+    erased: Sequence[Box | None] = ()
+    mixes: Sequence[Mix] = ()
 
 
 @dataclass(eq=False)
@@ -38,7 +52,7 @@ class ImageSplit(Split):
     seed: int = 0
     class_weights: np.ndarray | None = None
     sampling_weights: np.ndarray | None = None
-    for_device: bool = field(default_factory=torch.cuda.is_available)
+    stored: store.PixelStore = field(default_factory=store.PixelStore)
     _kept: dict[tuple[ImageForm, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
     _large: bool = True
 
@@ -48,7 +62,7 @@ class ImageSplit(Split):
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        code = VERSION, decode.VERSION, self.sources[0].bits if self.sources else 0
+        code = VERSION, decode.VERSION, store.VERSION, self.sources[0].bits if self.sources else 0
         libraries = [version(name) for name in ("pillow", "timm", "torchvision")]
         views = (self.augment, self.seed) if self.augment else None
         return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
@@ -80,80 +94,93 @@ class ImageSplit(Split):
             parts |= {"mixed_labels": labels, "mix": np.ones(len(rows), np.float32)}
         return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
 
-    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Any]:
-        """(B, H, W, channels) bytes for each form, or what `on_device` makes those from."""
-        forms = [form.for_views if self.augment else form for form in forms]
-        if self.for_device and (left_to_device := self._for_device(rows, view, forms)):
-            return left_to_device
-        if len(forms) == 1 and (kept := self._kept.get((forms[0], view))):
-            pixels, made = kept
-            if len(new := rows[~made[rows]]):
-                pixels[new], made[new] = self._made(new, view, forms)[0], True
-            return [torch.from_numpy(pixels[rows])]
-        return [torch.from_numpy(batch) for batch in self._made(rows, view, forms)]
+    def prepare(self, form: ImageForm, cache: Path, console: Console, writes: bool) -> None:
+        self.stored.fill(self.sources, self._sizing(self._shown(form)), cache, console, writes)
 
     def expect_again(self, form: ImageForm, views: Sequence[int]) -> None:
-        form = form.for_views if self.augment else form
+        form = self._shown(form)
         shape = (len(self), *self._sample_shape(form))
         for view in views:
             room = _KEPT_BYTES - sum(pixels.nbytes for pixels, _ in self._kept.values())
             if (form, view) not in self._kept and math.prod(shape) <= room:
                 self._kept[form, view] = np.empty(shape, np.uint8), np.zeros(len(self), bool)
 
+    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[Tensor]:
+        """(B, H, W, channels) bytes for each form."""
+        if len(forms) > 1 or not (kept := self._kept.get((self._shown(forms[0]), view))):
+            return self.on_device(self._begun(rows, view, forms, resamples=True), forms)
+        pixels, made = kept
+        if len(new := rows[~made[rows]]):
+            pixels[new], made[new] = self.on_device(self._begun(new, view, forms, resamples=True), forms)[0], True
+        return [torch.from_numpy(pixels[rows])]
+
+    def for_device(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[tuple[Tensor, _Remaining]]:
+        return self._begun(rows, view, forms, resamples=False)
+
+    def on_device(self, loaded: list[tuple[Tensor, _Remaining]], forms: Sequence[ImageForm]) -> list[Tensor]:
+        return [self._finished(*begun, self._shown(form)) for begun, form in zip(loaded, forms, strict=True)]
+
+    def _shown(self, form: ImageForm) -> ImageForm:
+        return form.for_views if self.augment else form
+
+    def _sizing(self, form: ImageForm) -> Sizing:
+        """Each form has its own, so what the teacher sees never depends on the student's size."""
+        return ForViews.of(form, self.augment) if self.augment else ForEvaluation(form)
+
     def _sample_shape(self, form: ImageForm) -> tuple[int, ...]:
         return *form.size, form.channels
 
-    def _made(self, rows: np.ndarray, view: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
-        batches = self._unmixed_inputs(rows, view, forms)
-        if mixing := self._mixing_in(view):
-            mixes, partners = self._mixes(mixing, rows, view)
-            for batch, others in zip(batches, self._unmixed_inputs(partners, view, forms), strict=True):
-                for pixels, other, mix in zip(batch, others, mixes, strict=True):
-                    _blend(pixels, other, mix)
-        return batches
-
-    def _for_device(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[dict[str, Tensor]]:
-        """Empty unless the images are small and only need moving."""
-        augment, images = self.augment, []
-        if not (augment and augment.only_moves and all(form.interpolation in on_device.KERNELS for form in forms)):
-            return []
-        for row in rows.tolist():
-            images.append(self._decoded(row, math.inf))
-            if images[-1].width * images[-1].height > _SMALL_PIXELS:
-                self.for_device = False
-                return []
+    def _begun(
+        self, rows: np.ndarray, number: int, forms: Sequence[ImageForm], resamples: bool
+    ) -> list[tuple[Tensor, _Remaining]]:
+        """The host's part of the work."""
+        augment, forms, mixes = self.augment, [self._shown(form) for form in forms], list[Mix]()
+        if mixing := self._mixing_in(number):
+            mixes, partners = self._mixes(mixing, rows, number)
+            rows = np.append(rows, partners)
+        pictures = self._pictures(rows.tolist(), number, [self._sizing(form) for form in forms])
+        if not augment:
+            return [(torch.from_numpy(np.stack(each)), _Remaining()) for each in pictures]
         views = [draw_view(augment, self._seed_of(row, number)) for row in rows.tolist()]
-        return [on_device.packed(images, views, form) for form in forms]
-
-    def _unmixed_inputs(self, rows: np.ndarray, number: int, forms: Sequence[ImageForm]) -> list[np.ndarray]:
-        augment, listed = self.augment, rows.tolist()
-        views = [draw_view(augment, self._seed_of(row, number)) if augment else None for row in listed]
-        batches = [np.empty((len(rows), *form.size, form.channels), np.uint8) for form in forms]
-        threaded = self._large or any(form.size[0] * form.size[1] > _SMALL_PIXELS for form in forms)
-        self._large = False
-        framed = mapped(lambda row, view: self._framed(row, view, forms), listed, views, threaded)
-        for position, (images, view) in enumerate(zip(framed, views, strict=True)):
-            for batch, image, form in zip(batches, images, forms, strict=True):
-                image = finished(image, view, form, augment) if view and augment else image
-                batch[position] = np.frombuffer(image.tobytes(), np.uint8).reshape(batch.shape[1:])
-        return batches
-
-    def _framed(self, row: int, view: View | None, forms: Sequence[ImageForm]) -> list[Image.Image]:
-        # Each form has a decoding of its own, so what the teacher sees never depends on the student's size.
-        sides = [form.least_side(view.share if view else form.crop_pct) for form in forms]
-        largest = self._decoded(row, max(sides))
-        images = [
-            largest if side == max(sides) or _serves(largest, side) else self._decoded(row, side) for side in sides
-        ]
+        views = [view for view in views for _ in range(len(pictures[0]) // len(rows))]
+        jitter = effects.draw_jitter(augment, views) if augment.jitter else None
+        remaining = _Remaining(None, jitter, [view.erased for view in views], mixes)
         return [
-            cropped(im, view, form) if view else form.for_evaluation(im) for im, form in zip(images, forms, strict=True)
+            _cropped(each, views, form, augment, remaining, resamples)
+            for each, form in zip(pictures, forms, strict=True)
         ]
 
-    def _decoded(self, row: int, least_side: float) -> Image.Image:
-        with self.sources[row].blamed():
-            image = self.sources[row].image(least_side)
-        self._large |= image.width * image.height > _SMALL_PIXELS or "reduced" in image.info
-        return image
+    def _finished(self, pixels: Tensor, remaining: _Remaining, form: ImageForm) -> Tensor:
+        """The device's part."""
+        if remaining.packing:
+            pixels = resampling.resampled(pixels, remaining.packing, form)
+        if remaining.jitter is not None:
+            effects.jitter(pixels, remaining.jitter)
+        if any(remaining.erased):
+            effects.erase(pixels, remaining.erased, form)
+        pixels = pixels.view(-1, *self._sample_shape(form))
+        if remaining.mixes:
+            pixels, partners = pixels.chunk(2)
+            effects.mix(pixels, partners, remaining.mixes)
+        return pixels
+
+    def _pictures(self, rows: list[int], number: int, sizings: list[Sizing]) -> Pictures:
+        found: list[list[Any]] = [[self.stored.find(self.sources[row], sizing) for row in rows] for sizing in sizings]
+
+        def decode_lacking(position: int, row: int) -> None:
+            whole = None
+            for each, sizing in zip(found, sizings, strict=True):
+                if each[position] is None and whole is not None and sizing.keeps(whole.shape):
+                    each[position] = whole
+                elif each[position] is None:
+                    kept_as, each[position] = store.decoded_for(self.sources[row], sizing)
+                    whole = each[position] if kept_as == WHOLE else whole
+                    self._large |= kept_as != WHOLE or math.prod(each[position].shape[:2]) > _SMALL_PIXELS
+
+        if lacking := [at for at in range(len(rows)) if any(each[at] is None for each in found)]:
+            threaded, self._large = self._large, False
+            list(mapped(decode_lacking, lacking, [rows[at] for at in lacking], threaded))
+        return found
 
     def _seed_of(self, row: int, view: int) -> str:
         return f"{self.seed}/{view}/{row}"
@@ -171,9 +198,19 @@ class ImageSplit(Split):
         return np.flatnonzero(~self.labelled), np.flatnonzero(self.labelled)
 
 
-def _serves(image: Image.Image, least_side: float) -> bool:
-    """Whether decoding for `least_side` is sure to give this same image."""
-    return "reduced" not in image.info and ("scalable" not in image.info or least_side / min(image.size) > 0.5)
+def _cropped(
+    pictures: list[np.ndarray], views: list[View], form: ImageForm, augment: Augment, rest: _Remaining, resamples: bool
+) -> tuple[Tensor, _Remaining]:
+    crops = [crop_of(pixels, view, form) for pixels, view in zip(pictures, views, strict=True)]
+    if augment.policy == "none" and not resamples:
+        flat, packing = resampling.packed(crops, form)
+        return flat, replace(rest, packing=packing)
+    batch = resampling.on_host(crops, form)
+    if rest.jitter is not None:
+        effects.jitter(batch, rest.jitter)
+    if augment.policy != "none":
+        effects.apply_policy(batch, views, form, augment)
+    return batch, replace(rest, jitter=None)
 
 
 def mapped(function: Callable[..., Any], rows: list[int], views: list[Any], threaded: bool) -> Iterable[Any]:
@@ -183,11 +220,3 @@ def mapped(function: Callable[..., Any], rows: list[int], views: list[Any], thre
         return map(function, rows, views, strict=False)
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, rows, views))
-
-
-def _blend(pixels: np.ndarray, other: np.ndarray, mix: Mix) -> None:
-    if mix.box:
-        left, top, right, bottom = in_pixels(mix.box, pixels.shape[-2], pixels.shape[-3])
-        pixels[..., top:bottom, left:right, :] = other[..., top:bottom, left:right, :]
-    else:
-        pixels[:] = np.float32(mix.own) * pixels + np.float32(1 - mix.own) * other + np.float32(0.5)

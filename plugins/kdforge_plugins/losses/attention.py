@@ -5,7 +5,7 @@ from kdforge import LossContext, declare
 from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 
 
-@declare(weight="auto")
+@declare(weight="auto", capturable=True)
 class Attention(MapLoss):
     """Match where in the image each stage is active.
 

@@ -9,7 +9,7 @@ from kdforge_plugins.losses.labels import labelled_mean, over_labels
 from kdforge_plugins.losses.numerics import precise
 
 
-@declare(needs_labels=True)
+@declare(needs_labels=True, capturable=True)
 def ce(
     student: Outputs, teacher: Outputs, targets: Targets, *, label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
 ) -> Tensor:

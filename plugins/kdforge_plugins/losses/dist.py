@@ -7,7 +7,7 @@ from kdforge import Outputs, Targets, declare
 from kdforge_plugins.losses.numerics import both
 
 
-@declare(weight=2, relational=lambda options: options["gamma"] > 0)
+@declare(weight=2, relational=lambda options: options["gamma"] > 0, capturable=True)
 def dist(
     student: Outputs,
     teacher: Outputs,

@@ -9,6 +9,11 @@ from torch import Tensor
 _COINCIDENT = 1e-12
 
 
+def near_float64(points: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so there the points go to the CPU."""
+    return points.cpu() if points.is_mps else points
+
+
 def centred(points: Tensor) -> Tensor:
     """(B, D) in float64, where neither autocast nor TF32 reaches, and without the offset that would cancel badly."""
     points = points.flatten(1).double()
@@ -32,7 +37,7 @@ def points_gradient(centred_points: Tensor, q_gradient: Tensor) -> Tensor:
 
 def relative_distances(points: Tensor) -> Tensor:
     """(B, B) distances over their off-diagonal mean. Where a distance is 0, so is its gradient."""
-    return _RelativeDistances.apply(points)
+    return _RelativeDistances.apply(near_float64(points)).to(points.device)
 
 
 class _RelativeDistances(torch.autograd.Function):

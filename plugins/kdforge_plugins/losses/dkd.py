@@ -9,7 +9,7 @@ from kdforge_plugins.losses.labels import labelled_mean, over_labels
 from kdforge_plugins.losses.numerics import MASKED, both
 
 
-@declare(needs_labels=True)
+@declare(needs_labels=True, capturable=True)
 def dkd(
     student: Outputs,
     teacher: Outputs,

@@ -13,7 +13,7 @@ class FeaturePair(Pair):
     cosine: NonNegativeFloat | None = None
 
 
-@declare(weight=8)
+@declare(weight=8, capturable=True)
 class Feature(MapLoss):
     """Match features directly, through a learned projection.
 

@@ -8,7 +8,7 @@ from kdforge_plugins.losses.maps import Features, MapLoss, pairs, same_size
 from kdforge_plugins.losses.numerics import without_autocast
 
 
-@declare(weight="auto")
+@declare(weight="auto", capturable=True)
 class Fsp(MapLoss):
     """Match how each stage's channels relate to the next stage's.
 

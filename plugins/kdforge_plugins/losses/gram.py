@@ -10,7 +10,7 @@ def gram_error(student: Tensor, teacher: Tensor) -> Tensor:
     return gram_gap(student.flatten(2), teacher.flatten(2)).mean() / float(channels**2 * height * width) ** 2
 
 
-@declare(weight="auto")
+@declare(weight="auto", capturable=True)
 class Gram(MapLoss):
     """Match how channels vary together within each sample.
 

@@ -5,7 +5,7 @@ from kdforge import LossContext, declare
 from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 
 
-@declare(weight=5)
+@declare(weight=5, capturable=True)
 class Hint(MapLoss):
     """Predict the teacher's standardised maps, so that one weight suits any teacher and no channel drowns the others.
 

@@ -9,7 +9,7 @@ from kdforge import LossContext, declare
 from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 
 
-@declare(weight=7e-5, order_matters=True)
+@declare(weight=7e-5, order_matters=True, capturable=True)
 class Mgd(MapLoss):
     """Rebuild the teacher's map from the student's with some channels blanked.
 

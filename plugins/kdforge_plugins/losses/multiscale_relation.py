@@ -14,7 +14,7 @@ from kdforge_plugins.losses.numerics import both, without_autocast
 Scales = Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1), 'of the "gram" relation']
 
 
-@declare(weight="auto", relational=lambda options: options["relation"] == "distance")
+@declare(weight="auto", relational=lambda options: options["relation"] == "distance", capturable=True)
 class MultiscaleRelation(MapLoss):
     """Match a relation at several stages and scales.
 

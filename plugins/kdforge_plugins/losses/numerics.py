@@ -23,10 +23,8 @@ def both(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
 def without_autocast[**Arguments](loss: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     @functools.wraps(loss)
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tensor:
-        with (
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
-        ):
+        gpu = torch.accelerator.current_accelerator(check_available=True)
+        with torch.autocast("cpu", enabled=False), torch.autocast(gpu.type if gpu else "cpu", enabled=False):
             return loss(*arguments, **options)
 
     return wrapped

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from kdforge import LossContext, Outputs, Targets
+from kdforge import LossContext, Outputs, Targets, declare
 from kdforge_plugins.losses.labels import over_labels
 from kdforge_plugins.losses.maps import map_of, pooled_to
 from kdforge_plugins.losses.numerics import both, precise, without_autocast
@@ -13,6 +13,7 @@ from kdforge_plugins.losses.numerics import both, precise, without_autocast
 _BRANCH_WIDTH, _BRANCH_SIDE = 256, 4
 
 
+@declare(capturable=True)
 class Ofa(nn.Module):
     """Teach the logits, and a small classifier on each of the student's stages, whatever the teacher's family.
 

@@ -6,7 +6,7 @@ from kdforge_plugins.losses.numerics import both, without_autocast
 _TINY = 1e-7
 
 
-@declare(weight=30000, relational=True)
+@declare(weight=30000, relational=True, capturable=True)
 @without_autocast
 def pkt(student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
     """Match each sample's distribution over its neighbours.

@@ -9,7 +9,7 @@ from kdforge_plugins.losses.numerics import without_autocast
 _MOST_WIDTH = 512
 
 
-@declare(weight=5)
+@declare(weight=5, capturable=True)
 class Review(MapLoss):
     """Match each stage of the teacher with a blend of that stage of the student and all its deeper ones.
 

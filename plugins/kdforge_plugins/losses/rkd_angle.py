@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from kdforge import Outputs, Targets, declare
-from kdforge_plugins.losses.distances import centred, half_squared_distances, points_gradient
+from kdforge_plugins.losses.distances import centred, half_squared_distances, near_float64, points_gradient
 from kdforge_plugins.losses.numerics import MASKED, both, without_autocast
 from kdforge_plugins.losses.rkd_distance import Form
 
@@ -13,7 +13,7 @@ _BLOCK_NUMBERS = {"cpu": 2**18, "cuda": 2**25}  # a CPU wants its cache; a GPU, 
 _FLOAT32_RANGE = 1e-3  # the least ratio of squared distances at which float32 cosines keep five digits
 
 
-@declare(weight="auto", relational=True)
+@declare(weight="auto", relational=True, capturable=True)
 @without_autocast
 def rkd_angle(
     student: Outputs,
@@ -33,7 +33,8 @@ def rkd_angle(
     ours, theirs = both(student.embedding, teacher.embedding)
     if len(ours) < 3:
         return ours.sum() * 0
-    return _Angles.apply(ours, theirs, temperature if form == "softmax" else None)
+    sides = map(near_float64, (ours, theirs))
+    return _Angles.apply(*sides, temperature if form == "softmax" else None).to(ours.device)
 
 
 class _Cosines:

@@ -12,7 +12,7 @@ from kdforge_plugins.losses.numerics import MASKED, both, kl_rows
 Form = Annotated[Literal["huber", "softmax"], "compare the values, or distributions made from them"]
 
 
-@declare(weight="auto", relational=True)
+@declare(weight="auto", relational=True, capturable=True)
 def rkd_distance(
     student: Outputs,
     teacher: Outputs,

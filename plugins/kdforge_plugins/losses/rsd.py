@@ -7,7 +7,7 @@ from kdforge import LossContext, Outputs, Targets, declare
 from kdforge_plugins.losses.numerics import both, without_autocast
 
 
-@declare(weight=0.01, relational=True)
+@declare(weight=0.01, relational=True, capturable=True)
 class Rsd(nn.Module):
     """Make each of the teacher's embedding dimensions correlate with one projected student dimension, and no other.
 

@@ -5,7 +5,7 @@ from kdforge import LossContext, declare
 from kdforge_plugins.losses.maps import Features, MapLoss, flat, pairs
 
 
-@declare(weight="auto", relational=True)
+@declare(weight="auto", relational=True, capturable=True)
 class Similarity(MapLoss):
     """Match which samples activate a stage alike.
 

@@ -1,12 +1,13 @@
 import torch
 from torch import Tensor
 
-from kdforge import Outputs, Targets
+from kdforge import Outputs, Targets, declare
 from kdforge_plugins.losses.maps import Features, pairs
 from kdforge_plugins.losses.numerics import without_autocast
 from kdforge_plugins.losses.sequences import cosines, mean_over, sequences_of
 
 
+@declare(capturable=True)
 @without_autocast
 def temporal_relation(
     student: Outputs, teacher: Outputs, targets: Targets, *, features: Features = pairs("frames")

@@ -57,7 +57,8 @@ class Cifar(Family):
     def create(self, classes: int, saved: Path | None) -> Network:
         depth, wide, _ = self.model.removeprefix("resnet").partition("x4")
         module = CifarResNet(int(depth), (32, 64, 128, 256) if wide else (16, 16, 32, 64), self.channels, classes)
-        return Network(module, self.model, self.form_from(_CIFAR100), stages=["relu", "layer1", "layer2", "layer3"])
+        stages = ["relu", "layer1", "layer2", "layer3"]
+        return Network(module, self.model, self.form_from(_CIFAR100), stages=stages, capturable=True)
 
 
 @dataclass(eq=False, repr=False)

@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_model, save_model
-from timm.layers import convert_sync_batchnorm
+from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import Tensor, nn
 
 from kdforge import Outputs, Split, UserError, suggest
-from kdforge_plugins.images import on_device
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.models import anatomy, folding
 from kdforge_plugins.models.classifier import Classifier
@@ -39,13 +38,13 @@ class ImageModel(Classifier):
     input_form: ImageForm
     _scale: Tensor
     _shift: Tensor
-    _fill: Tensor
 
     def __init__(self, network: Network, classes: list[str] | None) -> None:
         """`classes` is None for a classifier that is kept as it is, and empty where there is nothing to classify."""
         super().__init__()
         self.network, self.net, self.name, self.classes = network, network.module, network.name, classes
         self.namings, self.trained, self.has_head = network.namings, network.trained, network.has_head
+        self.capturable = network.capturable
         self.head: nn.Sequential | None = None
         self._seen: dict[str, Tensor] = {}
         self._wanted_paths: set[str] = set()
@@ -70,7 +69,6 @@ class ImageModel(Classifier):
         self.input_form = self.network.form = form
         mean, std = torch.tensor(form.mean), torch.tensor(form.std)
         self.register_buffer("_scale", 1 / (255 * std), persistent=False)
-        self.register_buffer("_fill", torch.tensor(form.fill).float(), persistent=False)
         self.register_buffer("_shift", -mean / std, persistent=False)
 
     @property
@@ -107,11 +105,9 @@ class ImageModel(Classifier):
         paths = (self.network.stages or anatomy.find_stages(self.network.trace()[0], self.input_form.size))[-4:]
         return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
 
-    def forward(self, inputs: Tensor | dict[str, Tensor], wanted: Collection[str] = ()) -> Outputs:
-        """`inputs`: (B, H, W, channels) bytes, or what `on_device` makes those from. Clips have time after B."""
-        form = self.input_form.for_views
-        image = on_device.resampled(inputs, form, self._fill) if isinstance(inputs, dict) else inputs
-        return self.from_pixels(torch.addcmul(self._shift, image, self._scale).movedim(-1, -3), wanted)
+    def forward(self, inputs: Tensor, wanted: Collection[str] = ()) -> Outputs:
+        """`inputs`: (B, H, W, channels) bytes. Clips have time after B."""
+        return self.from_pixels(torch.addcmul(self._shift, inputs, self._scale).movedim(-1, -3), wanted)
 
     def from_pixels(self, pixels: Tensor, wanted: Collection[str]) -> Outputs:
         """`pixels`: (B, channels, H, W), normalised. The outputs of (B, time, channels, H, W) are means over time."""
@@ -210,8 +206,8 @@ class ImageModel(Classifier):
     def module_at(self, path: str) -> nn.Module:
         return self.net.get_submodule(path)
 
-    def synchronise_batch_norm(self) -> None:
-        convert_sync_batchnorm(self.net)  # torch's own would drop the activation that timm's norms carry
+    def synchronised_norm(self, module: nn.Module) -> type[nn.SyncBatchNorm] | None:
+        return SyncBatchNormAct if isinstance(module, BatchNormAct2d) else super().synchronised_norm(module)
 
     def save(self, folder: Path) -> None:
         """`model.safetensors` is the plain network; an embedding head is folded into it, and kept in a file beside."""
@@ -228,7 +224,7 @@ class ImageModel(Classifier):
     @torch.no_grad()
     def _fold_head(self) -> None:
         head: Any = self.head
-        embed, classify = copy.deepcopy(head).double()
+        embed, classify = copy.deepcopy(head).cpu().double()
         folded: Any = self.net.get_submodule(self.classifier_path)
         folded.weight.copy_((classify.weight @ embed.weight).view_as(folded.weight))
         folded.bias.copy_(classify(embed.bias))

@@ -34,6 +34,7 @@ class Network:
     stages: list[str] = field(default_factory=list)
     has_head: bool = True
     takes_channels_last: bool = True
+    capturable: bool = False
 
     def run(self, pixels: Tensor) -> Tensor:
         output = anatomy.first_tensor(self.module(pixels))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kdforge import Model, Split
 
-_CHUNK = {"cpu": 8, "cuda": 64}
+_CHUNK = {"cpu": 8, "cuda": 64, "mps": 16}
 
 
 def sample_by_class(split: Split, most: int, least_in_class: int) -> tuple[np.ndarray, Tensor]:

@@ -121,6 +121,7 @@ class Timm(Family):
             download,
             _stages(module),
             has_head,
+            capturable=True,
             architecture=architecture,
             arguments=arguments,
         )

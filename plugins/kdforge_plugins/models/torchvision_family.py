@@ -65,7 +65,7 @@ class Torchvision(Family):
             module.aux_logits, module.AuxLogits = False, None
         if self.channels == 1:
             grey_stem(module)
-        return Network(module, self.model, form, imagenet_namings() if download else [], download)
+        return Network(module, self.model, form, imagenet_namings() if download else [], download, capturable=True)
 
 
 @dataclass(eq=False, repr=False)

@@ -30,6 +30,7 @@ class Network:
     reach: int
     white: float = 1.0
     layout: torch.memory_format = torch.contiguous_format
+    capturable: bool = False
 
 
 class Enlarger(Student):
@@ -41,6 +42,7 @@ class Enlarger(Student):
         self.net, self.name = network.module.to(memory_format=network.layout), network.name
         self.input_form, self.layout = SmallForm(network.scale), network.layout
         self.stage_paths, self.reach, self.white = network.stages, network.reach, network.white
+        self.capturable = network.capturable
         self._wanted: Collection[str] = ()
         self._seen: dict[str, Tensor] = {}
         for number, path in enumerate(network.stages, start=5 - len(network.stages)):

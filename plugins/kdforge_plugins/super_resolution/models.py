@@ -45,7 +45,7 @@ class EdsrFamily(Family):
 
     def create(self, scale: int) -> Network:
         net, name = Edsr(scale, self.width, self.depth), f"edsr {self.width}x{self.depth}"
-        return Network(net, name, scale, net.stages, net.reach, layout=torch.channels_last)
+        return Network(net, name, scale, net.stages, net.reach, layout=torch.channels_last, capturable=True)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kdforge import Console, Dataset, Facts, Reporter, Split
 from kdforge_plugins.datasets.files import given_images
-from kdforge_plugins.images import on_device
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.split import ImageSplit
@@ -38,10 +37,6 @@ class Classification(Classifying):
         return [ImageReport(data)]
 
     def exported_inputs(self, form: ImageForm, inputs: Any) -> dict[str, Tensor]:
-        if isinstance(inputs, dict):
-            inputs = on_device.resampled(
-                inputs, form, next(iter(inputs.values())).new_tensor(form.fill, dtype=torch.float32)
-            )
         mean, std = (torch.tensor(values, device=inputs.device) for values in (form.mean, form.std))
         return {"pixels": ((inputs / 255 - mean) / std).movedim(-1, -3).contiguous()}
 
