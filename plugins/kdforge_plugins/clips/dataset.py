@@ -19,7 +19,8 @@ from kdforge_plugins.datasets.rows import Row
 from kdforge_plugins.images.augment import Augment
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sizing import Sizing
-from kdforge_plugins.images.split import ImageSplit, Pictures, mapped
+from kdforge_plugins.images.split import ImageSplit, Pictures
+from kdforge_plugins.images.threads import mapped
 
 VERSION = 2  # of stored outputs: raise it whenever the same clip would give other frames
 
@@ -45,7 +46,7 @@ class ClipSplit(ImageSplit):
                 frames = clip.frames(self.frames, phase)
             return [list(map(sizing, frames)) for sizing in sizings]
 
-        clips = mapped(sized, rows, [self.sources[row] for row in rows], threaded=True)
+        clips = mapped(sized, rows, [self.sources[row] for row in rows])
         return [[frame for clip in each for frame in clip] for each in zip(*clips, strict=True)]
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.images.threads import mapped
 
 _THUMBNAIL_SIDE = 64  # up to here the pixels around a crop are a real share of what the filter reads
 _MOST_SHRINKING = 3  # a crop with a side so many times the view's is resized before it is sent anywhere
@@ -94,9 +95,9 @@ def on_host(crops: Sequence[Crop], form: ImageForm) -> Tensor:
     batch = np.empty((len(crops), *form.size, form.channels), np.uint8)
     if small := [number for number, crop in enumerate(crops) if crop.is_thumbnail]:
         batch[small] = resampled(*packed([crops[number] for number in small], form), form).numpy()
-    for view, crop in zip(batch, crops, strict=True):
-        if not crop.is_thumbnail:
-            _draw(crop.cut_out(), view, form)
+    if large := [(crop.cut_out(), view) for crop, view in zip(crops, batch, strict=True) if not crop.is_thumbnail]:
+        threads = torch.get_num_threads()
+        mapped(lambda first: [_draw(*each, form) for each in large[first::threads]], range(threads))
     return torch.from_numpy(batch)
 
 

@@ -1,8 +1,7 @@
 """A split of images: rows and view numbers in, batches of bytes out."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -20,6 +19,7 @@ from kdforge_plugins.images.augment import Augment, Box, Mix, View, crop_of, dra
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.images.sizing import WHOLE, ForEvaluation, ForViews, Sizing
 from kdforge_plugins.images.sources import Source
+from kdforge_plugins.images.threads import mapped
 
 VERSION = 2  # of stored outputs: raise it whenever the same image would give another view
 _SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
@@ -178,8 +178,8 @@ class ImageSplit(Split):
                     self._large |= kept_as != WHOLE or math.prod(each[position].shape[:2]) > _SMALL_PIXELS
 
         if lacking := [at for at in range(len(rows)) if any(each[at] is None for each in found)]:
-            threaded, self._large = self._large, False
-            list(mapped(decode_lacking, lacking, [rows[at] for at in lacking], threaded))
+            threads, self._large = 0 if self._large else 1, False
+            mapped(decode_lacking, lacking, [rows[at] for at in lacking], threads=threads)
         return found
 
     def _seed_of(self, row: int, view: int) -> str:
@@ -211,12 +211,3 @@ def _cropped(
     if augment.policy != "none":
         effects.apply_policy(batch, views, form, augment)
     return batch, replace(rest, jitter=None)
-
-
-def mapped(function: Callable[..., Any], rows: list[int], views: list[Any], threaded: bool) -> Iterable[Any]:
-    """Pillow lets go of the interpreter while it decodes and resizes, so threads use the cores that torch would."""
-    threads = torch.get_num_threads() if threaded else 1
-    if threads == 1:
-        return map(function, rows, views, strict=False)
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, rows, views))

@@ -7,7 +7,6 @@ import json
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -24,9 +23,10 @@ from kdforge import Console, digest, replacing
 from kdforge_plugins.images import decode
 from kdforge_plugins.images.sizing import WHOLE, Sizing
 from kdforge_plugins.images.sources import Source
+from kdforge_plugins.images.threads import mapped
 
 VERSION = 1  # of stored pixels: raise it whenever a sizing would keep others
-_SHARD_BYTES, _CHUNK = 64_000_000, 64
+_SHARD_BYTES, _CHUNK = 64_000_000, 128
 _SPARE_DISK_BYTES = 5e9  # left for the teacher's outputs and the checkpoints
 _PARTS = ("contents", "shapes", "pixels")
 
@@ -35,7 +35,7 @@ class _Shards:
     """Those of one folder, memory-mapped, with an index by the images' contents."""
 
     def __init__(self, paths: list[Path]) -> None:
-        found = {path: parts for path in paths if (parts := _mapped(path))}
+        found = {path: parts for path in paths if (parts := _read(path))}
         self.paths, self._pixels = list(found), [pixels for *_, pixels in found.values()]
         self.nbytes = sum(pixels.nbytes for pixels in self._pixels)
         contents, places = [np.zeros((0, 16), np.uint8)], [np.zeros((0, 5), np.int64)]
@@ -82,25 +82,23 @@ class PixelStore:
             return
         code = VERSION, decode.VERSION, sources[0].bits, [version(name) for name in ("pillow", "timm", "torch")]
         folders = {each: cache / digest(self.name, each, code) for each in (WHOLE, sizing)}
-        with ThreadPoolExecutor(joblib.cpu_count()) as pool:
-            for each, folder in folders.items():
-                self._open(each, folder, pool.map if writes else None)
-            lacking = {source.content: source for source in sources if self.find(source, sizing) is None}
-            if not (writes and lacking):
-                return
-            with console.progress("Decoding images", len(lacking), "images") as meter:
-                decoded = _decoded(list(lacking.values()), sizing, pool.map, meter.advance)
-                why_not = self._write(decoded, folders, cache)
+        for each, folder in folders.items():
+            self._open(each, folder, checks=writes)
+        lacking = {source.content: source for source in sources if self.find(source, sizing) is None}
+        if not (writes and lacking):
+            return
+        with console.progress("Decoding images", len(lacking), "images") as meter:
+            why_not = self._write(_decoded(list(lacking.values()), sizing, meter.advance), folders, cache)
         for each, folder in folders.items():
             self._open(each, folder)
         if why_not:
             count = sum(self.find(source, sizing) is None for source in lacking.values())
             console.note(f"{count:,} images are decoded anew for every view: {why_not}.")
 
-    def _open(self, sizing: Sizing, folder: Path, checking: Callable[..., Any] | None = None) -> None:
-        if checking:  # each shard is read through once a run
+    def _open(self, sizing: Sizing, folder: Path, checks: bool = False) -> None:
+        if checks:  # each shard is read through once a run
             known = self._shards[sizing].paths if sizing in self._shards else []
-            list(checking(_remove_if_damaged, set(folder.glob("*.safetensors")) - set(known)))
+            mapped(_remove_if_damaged, set(folder.glob("*.safetensors")) - set(known), threads=joblib.cpu_count())
         self._shards[sizing] = shards = _Shards(sorted(folder.glob("*.safetensors")))
         if shards.paths:
             with suppress(OSError), replacing(folder / "about.json") as draft:  # its time is the entry's last use
@@ -141,10 +139,11 @@ def decoded_for(source: Source, sizing: Sizing) -> tuple[Sizing, np.ndarray]:
 
 
 def _decoded(
-    sources: list[Source], sizing: Sizing, mapping: Callable[..., Any], advance: Callable[[int], None]
+    sources: list[Source], sizing: Sizing, advance: Callable[[int], None]
 ) -> Iterator[tuple[Sizing, bytes, np.ndarray]]:
     for chunk in batched(sources, _CHUNK, strict=False):
-        for source, (kept_as, pixels) in zip(chunk, mapping(decoded_for, chunk, [sizing] * len(chunk)), strict=True):
+        decoded = mapped(decoded_for, chunk, [sizing] * len(chunk), threads=joblib.cpu_count())
+        for source, (kept_as, pixels) in zip(chunk, decoded, strict=True):
             yield kept_as, source.content, pixels
         advance(len(chunk))
 
@@ -166,12 +165,12 @@ def _name_of(parts: list[np.ndarray]) -> str:
     return f"{digest([zlib.crc32(part.data) for part in parts])}.safetensors"
 
 
-def _mapped(path: Path) -> list[np.ndarray]:
+def _read(path: Path) -> list[np.ndarray]:
     with suppress(OSError, RuntimeError, SafetensorError), safe_open(path, "pt") as file:
         return [file.get_tensor(name).numpy() for name in _PARTS]
     return []
 
 
 def _remove_if_damaged(path: Path) -> None:
-    if _name_of(_mapped(path)) != path.name:
+    if _name_of(_read(path)) != path.name:
         path.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from kdforge import Console, Split, Targets, UserError, digest
 from kdforge_plugins.images import decode
 from kdforge_plugins.images.sources import Source
-from kdforge_plugins.images.split import mapped
+from kdforge_plugins.images.threads import mapped
 from kdforge_plugins.super_resolution.pixels import SmallForm, as_floats, shrunk
 
 VERSION = 1  # of stored outputs: raise it whenever the same picture would give other tiles
@@ -41,7 +41,7 @@ def cut(sources: Sequence[Source], count: int, side: int, seed: int | None, cons
                 tiles[row] = np.asarray(picture.crop((left, top, left + side, top + side)))
             meter.advance(1)
 
-        list(mapped(cut_from, list(range(len(used))), used, threaded=True))
+        mapped(cut_from, range(len(used)), used)
     return tiles
 
 
