@@ -26,7 +26,7 @@ PASSES, FORM = 20, ImageForm(size=(224, 224))
 def measure(title: str, data: Path) -> None:
     console, started = Console(quiet=True), time.perf_counter()
     split = Folder(DataContext(console), path=data / "train", holdout=0.02).train
-    split.prepare(FORM, cache_folder() / "kdforge-decoded", console, writes=True)
+    split.prepare(np.arange(len(split)), FORM, cache_folder() / "kdforge-decoded", console, writes=True)
     batches, prepared = in_chunks(np.random.default_rng(0).permutation(len(split)), 64), time.perf_counter()
 
     def host_ms(load, passes: int) -> float:

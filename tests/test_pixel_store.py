@@ -40,7 +40,7 @@ def prepared(photos, **options):
     data = dataset(photos, {"cutmix": 1.0}, **options)
     for split in (data.train, data.val):
         for form in FORMS:
-            split.prepare(form, Path("cache/kdforge-decoded"), kdforge.Console(), writes=True)
+            split.prepare(np.arange(len(split)), form, Path("cache/kdforge-decoded"), kdforge.Console(), writes=True)
     return data
 
 

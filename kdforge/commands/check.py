@@ -1,8 +1,10 @@
 """`kdforge check`: builds everything and tries a step, without writing a run."""
 
 import math
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from kdforge.training.balance import balance
 from kdforge.training.batch import Batch
 from kdforge.training.hardware import Hardware
 from kdforge.training.job import Job
+from kdforge.training.preparation import loaded_again
 from kdforge.training.reads import Reads
 from kdforge.training.step import Step
 from kdforge.training.transforms import apply_transforms
@@ -32,7 +35,8 @@ _DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
 
 def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
     resolved = load_recipe(recipe, data, set)
-    hardware, console = Hardware(resolved.stages[0].train.precision, workers=0), Console()
+    hardware, console = Hardware(resolved.stages[0].train.precision, resolved.stages[0].train.workers), Console()
+    workers, hardware.workers = hardware.workers, 0  # a few batches don't repay starting them
     with in_file(resolved.source), explained(), hardware.in_use(), store_root(resolved, hardware, console) as store:
         job = assemble(resolved, hardware, console, store)
         adaptation = fit_teacher(job, trial=True)
@@ -42,42 +46,61 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
         console.table(
             ["output", "shape of one sample"], ([key, " x ".join(map(str, shapes[key]))] for key in sorted(shapes))
         )
-        seconds, stored, epoch = 0.0, 0, 0
+        (seconds, decoded), stored, epoch = _try_preparing(job), 0, 0
         choices: list[Any] = []
         for number, (stage, reads) in enumerate(zip(resolved.stages, job.stage_reads, strict=True)):
             if len(resolved.stages) > 1:
                 console.say(f"Stage {number + 1}")
             apply_transforms(job, number, choices)
-            stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch)
+            stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch, workers)
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
     machine = f"on this {hardware.device.type} in {hardware.precision}"
     besides = ", besides training the teacher" if adaptation.skipped_training else ""
     console.say(f"Time: about {duration(seconds)} {machine}, from an empty store{besides}.")
     # A checkpoint holds the weights and two moments, and two checkpoints exist while one replaces the other.
-    console.say(f"Disk: {stored / 1e6:,.1f} MB of teacher outputs, and about {7 * weights / 1e6:,.0f} MB for the run.")
+    cached = (
+        f"{stored / 1e6:,.1f} MB of teacher outputs"
+        + f", up to {decoded / 1e6:,.1f} MB of decoded samples" * bool(decoded)
+    )
+    console.say(f"Disk: {cached}, and about {7 * weights / 1e6:,.0f} MB for the run.")
     console.say("The recipe is ready to run.")
 
 
-def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[float, int]:
-    """Print the stage's terms. Returns the seconds and the stored bytes that it would take."""
-    order, loader, feed = job.order(stage), job.loader(job.split), job.feed(job.split, reads)
-    # A batch with the usual number of labels, and with some even where they are rare.
-    batches = order.batches(0)
+def _typical_rows(job: Job, stage: Stage) -> np.ndarray:
+    """A batch with the usual number of labels, and with some even where they are rare."""
+    batches = job.order(stage).batches(0)
     labels = job.split.labelled[batches].sum(1)
-    rows = batches[np.abs(labels - max(labels.mean(), 1)).argmin()]
-    live_forms = feed.live_forms()
-    teacher_seconds, teacher = _timed(job, lambda: feed.outputs(rows, loader.load_one(rows, live_forms), [len(rows)]))
-    load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [job.student.input_form]))
+    return batches[np.abs(labels - max(labels.mean(), 1)).argmin()]
+
+
+def _try_preparing(job: Job) -> tuple[float, int]:
+    """The seconds and bytes that all the samples would take, from the first batch's, which then load as they will."""
+    rows = _typical_rows(job, job.recipe.stages[0])
+    with tempfile.TemporaryDirectory(prefix="kdforge-", ignore_cleanup_errors=True) as scratch:
+        started = time.perf_counter()
+        for form in (form for split, form in loaded_again(job) if split is job.split):
+            job.split.prepare(rows, form, Path(scratch), Console(quiet=True), writes=True)
+        seconds, size = time.perf_counter() - started, sum(file.stat().st_size for file in Path(scratch).glob("*/*"))
+    return seconds * len(job.split) / len(rows), size * len(job.split) // len(rows)
+
+
+def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int, workers: int) -> tuple[float, int]:
+    """Print the stage's terms. Returns the seconds and the stored bytes that it would take."""
+    rows, loader, feed = _typical_rows(job, stage), job.loader(job.split), job.feed(job.split, reads)
+    live_forms, form = feed.live_forms(), job.student.input_form
+    teacher_seconds, teacher = _timed(
+        job, lambda: feed.outputs(rows, loader.load_one(rows, live_forms), [len(rows)]), 1
+    )
+    load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [form]), 2)
+    load_seconds /= max(workers, 1)
     batch = Batch(inputs, [len(rows)], teacher, job.split.batch_targets(rows, 0).to(job.hardware.device))
     objective, _ = job.objective(stage, job.examples(job.split)[0])
     step = Step(job.student.train(), reads.student, objective, stage.train, job.hardware, job.recipe.seed)
     balance(step, batch, 0, 0)
     _show_terms(job, step, batch)
 
-    # At a rate of 0, and the best of several: the first pick kernels, make the optimiser's state and capture graphs.
-    tries = 3 if job.hardware.device.type == "cpu" else 8
-    step_seconds = min(_timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0))[0] for _ in range(tries))
+    step_seconds, _ = _timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0), 3)  # at a rate of 0
 
     (epochs, steps), val = job.length(stage), len(job.data.val)
     steps += 0 if first_epoch else min(steps, job.recipe.teaching.audition)
@@ -91,11 +114,15 @@ def _try_stage(job: Job, stage: Stage, reads: Reads, first_epoch: int) -> tuple[
     return seconds, sum(store.view_bytes for store in feed.stores) * len(views)
 
 
-def _timed(job: Job, work: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    outcome = work()
-    torch.get_device_module(job.hardware.device).synchronize()
-    return time.perf_counter() - started, outcome
+def _timed(job: Job, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
+    """The best try: the first pick kernels and make the optimiser's state, and on a GPU more go on capturing graphs."""
+    device, least = job.hardware.device, math.inf
+    for _ in range(tries if device.type == "cpu" else 3 * tries):
+        started = time.perf_counter()
+        outcome = work()
+        torch.get_device_module(device).synchronize()
+        least = min(least, time.perf_counter() - started)
+    return least, outcome
 
 
 def _show_terms(job: Job, step: Step, batch: Batch) -> None:

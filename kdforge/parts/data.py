@@ -91,8 +91,8 @@ class Split(ABC):
         """What `inputs` gives, made from what `for_device` gave, whose tensors have been moved there."""
         return loaded
 
-    def prepare(self, form: Any, cache: Path, console: Console, writes: bool) -> None:  # noqa: B027
-        """Told before long work that every sample will be loaded in this form several times.
+    def prepare(self, rows: np.ndarray, form: Any, cache: Path, console: Console, writes: bool) -> None:  # noqa: B027
+        """Told before long work that these rows will be loaded in this form several times.
 
         What makes that quicker may be kept under `cache`. The process of each machine that `writes` is told first.
         """

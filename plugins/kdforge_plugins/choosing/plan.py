@@ -1,7 +1,9 @@
 """From measurements to the models, the views and the epochs of a run."""
 
 import math
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,10 +76,14 @@ def plan_for(
     """Takes the first student that loads, and the teacher of most worth. A `pinned` role must load."""
     device = torch.device(budget.hardware["device"])
     context = ModelContext(data.classes, Console(quiet=True), facts=data.facts, device=device)
-    with candidates.without_waiting_for_the_network(console), torch.random.fork_rng(devices=[]):
+    with (
+        candidates.without_waiting_for_the_network(console),
+        torch.random.fork_rng(devices=[]),
+        tempfile.TemporaryDirectory(prefix="kdforge-", ignore_cleanup_errors=True) as scratch,
+    ):
         student, model = _first_available(students, context, "student" in pinned)
         context = replace(context, console=console, student_form=model and model.input_form)
-        screen = Screen(data.train, context, budget.hardware["precision"])
+        screen = Screen(data.train, context, budget.hardware["precision"], Path(scratch))
         student_speed = screen.student_speed(model) if model else 0.0
         try:
             screened = screen.teachers(teachers, budget.too_slow)

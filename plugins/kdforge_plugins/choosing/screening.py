@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
-from kdforge import ModelContext, Split, UserError
+from kdforge import Console, ModelContext, Split, UserError
 from kdforge_plugins.choosing.candidates import Candidate
 from kdforge_plugins.models.probe import held_out_hits
 from kdforge_plugins.models.sampling import outputs_on, sample_by_class
@@ -34,9 +35,9 @@ class Screened:
 
 
 class Screen:
-    def __init__(self, split: Split, context: ModelContext, precision: str) -> None:
+    def __init__(self, split: Split, context: ModelContext, precision: str, scratch: Path) -> None:
         self._split, self._context, self._dtype = split.unmixed(), context, _DTYPES[precision]
-        self.samples = 0
+        self._scratch, self.samples = scratch, 0
 
     def teachers(self, candidates: list[Candidate], too_slow: Callable[[float], bool]) -> list[Screened]:
         """All on the same sample, which is as large as their speeds allow. Raises a fault if none loads."""
@@ -74,6 +75,7 @@ class Screen:
         self.samples, (classes, labels) = len(sample), labels.unique(return_inverse=True)
         with self._context.console.progress("Probing teachers", len(sample) * len(screened)) as meter:
             for row, teacher in screened:
+                self._prepare(teacher.models[0], sample)
                 started = time.perf_counter()
                 embeddings = self._probed(teacher, sample, meter.advance)
                 row.speed = len(sample) / (time.perf_counter() - started)
@@ -82,6 +84,7 @@ class Screen:
 
     def _teacher_speed(self, teacher: Any) -> float:
         rows = np.arange(min(len(self._split), _TIMED_SAMPLES))
+        self._prepare(teacher.models[0], rows)
         self._probed(teacher, rows[:2])  # which also shows folding the layers that must stay
         teacher.models[0].prepare_frozen(self._dtype)
         return len(rows) / _least_seconds(lambda: self._probed(teacher, rows), 2)
@@ -94,6 +97,7 @@ class Screen:
     def student_speed(self, student: Any) -> float:
         """Of loading a batch and passing it forward and back."""
         rows, device = np.resize(np.arange(len(self._split)), _TIMED_BATCH), self._context.device
+        self._prepare(student, rows)
         student.to(device).train().requires_grad_(True)
 
         def step() -> None:
@@ -104,6 +108,10 @@ class Screen:
             total.item()  # waits for a GPU
 
         return len(rows) / _least_seconds(step, 4)
+
+    def _prepare(self, model: Any, rows: np.ndarray) -> None:
+        """A run decodes each sample once, so that is no part of a model's speed."""
+        self._split.prepare(rows, model.input_form, self._scratch, Console(quiet=True), writes=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         reduced = self._dtype != torch.float32

@@ -94,8 +94,9 @@ class ImageSplit(Split):
             parts |= {"mixed_labels": labels, "mix": np.ones(len(rows), np.float32)}
         return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
 
-    def prepare(self, form: ImageForm, cache: Path, console: Console, writes: bool) -> None:
-        self.stored.fill(self.sources, self._sizing(self._shown(form)), cache, console, writes)
+    def prepare(self, rows: np.ndarray, form: ImageForm, cache: Path, console: Console, writes: bool) -> None:
+        sources = [self.sources[row] for row in rows.tolist()]
+        self.stored.fill(sources, self._sizing(self._shown(form)), cache, console, writes)
 
     def expect_again(self, form: ImageForm, views: Sequence[int]) -> None:
         form = self._shown(form)
