@@ -1,6 +1,5 @@
 """What users wait for besides training, on small and large inputs. Name parts to run only those."""
 
-import io
 import os
 import subprocess
 import sys
@@ -11,16 +10,26 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 import torch
-from common import KDFORGE, STUDENT, hardware, peak_so_far, print_header, print_row, timed, write_images
+from common import (
+    DEVICE,
+    KDFORGE,
+    STUDENT,
+    hardware,
+    peak_so_far,
+    photograph,
+    print_header,
+    print_row,
+    timed,
+    write_images,
+    write_photographs,
+)
 from PIL import Image
-from torchvision import datasets, transforms
 
+import kdforge
 from kdforge import Outputs, Targets
+from kdforge.measure.cost import latency_ms
+from kdforge.training.devices import keep_freed_memory
 from kdforge_plugins.evaluators.relation import Relation
-from kdforge_plugins.images.augment import Augment
-from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.sources import File
-from kdforge_plugins.images.split import ImageSplit
 from kdforge_plugins.models.probe import fit_probe
 
 
@@ -67,30 +76,24 @@ def files(root: Path) -> None:
             )
 
 
-def photographs(root: Path) -> None:
-    """Detail at every scale, and sensor noise, so that the files are as large as a camera's."""
-    random, count, encoded = np.random.default_rng(0), 64, io.BytesIO()
-    layers = (
-        Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)).resize((4000, 3000)) for n in (3, 30, 250)
-    )
-    pixels = sum(weight * np.asarray(layer) for weight, layer in zip((0.7, 0.2, 0.1), layers, strict=True))
-    Image.fromarray((pixels + random.normal(0, 3, (3000, 4000, 1))).clip(0, 255).astype(np.uint8)).save(
-        encoded, "JPEG", quality=92
-    )
-    (root / "a").mkdir()
-    for number in range(count):
-        (root / "a" / f"{number}.jpg").write_bytes(encoded.getvalue())
-    steps = [transforms.RandomResizedCrop(224, (0.5, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    plain = torch.utils.data.DataLoader(
-        datasets.ImageFolder(root, transforms.Compose(steps)), 16, num_workers=torch.get_num_threads()
-    )
-    split = ImageSplit([File(str(file)) for file in root.glob("a/*")], np.zeros(count, np.int64), augment=Augment())
-    ours = count / min(
-        seconds(lambda: split.inputs(np.arange(count), 0, [ImageForm(size=(224, 224))])) for _ in range(2)
-    )
-    theirs = count / min(seconds(lambda: list(plain)) for _ in range(2))
-    title = f"12-megapixel JPEGs of {encoded.tell() / 1e6:.1f} MB to 224 px"
-    print_row(title, f"{ours:.1f} a second; torchvision's loader {theirs:.1f}: {ours / theirs:.2f}x")
+def enlarging(root: Path) -> None:
+    """The shipped recipe's student, against its convolutions alone in torch."""
+    write_photographs(root / "data", 20, 0)
+    tables = {"data": {"use": "photographs", "path": str(root / "data/train")}, "student": {"use": "edsr"}}
+    run = kdforge.run(tables | {"train": {"max_steps": 1, "batch_size": 16}}, out=root / "run", quiet=True).folder
+    net, exported = kdforge.load(run).student.net, kdforge.load(kdforge.export(run, quiet=True)).student
+    small, bare = torch.rand(1, 3, 94, 94), torch.nn.Sequential(net.first, net.blocks, net.join, net.last)
+    with torch.no_grad():
+        theirs = latency_ms(lambda: bare(small), 2, 1000)
+    ours = latency_ms(lambda: exported.run({"pixels": small}), 2, 1000)
+    print_row("An exported enlarger on 94 px", f"{ours:.1f} ms; the bare network {theirs:.1f}: {ours / theirs:.2f}x")
+    photograph(0, (4000, 3000)).save(root / "large.jpg", quality=92)
+    whole = timed(*KDFORGE, "predict", run, root / "large.jpg", "--out", root / "enlarged")
+    pieces = torch.rand(1, 3, 250, 250).to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        theirs = 192 * latency_ms(lambda: bare(pieces), 2, 1000) / 1000
+    figures = f"{whole.seconds:.1f} s, {whole.peak_bytes / 1e9:.1f} GB; the bare network {theirs:.1f} s"
+    print_row("`predict`, enlarging 12 megapixels", figures)
 
 
 def probe(_: Path) -> None:
@@ -99,7 +102,9 @@ def probe(_: Path) -> None:
         labels = torch.arange(count) % classes
         mixing = torch.randn(768, 768) * torch.arange(1, 769)[:, None] ** -0.5  # real embeddings' spectra decay too
         embeddings = (torch.randn(count, 768) + 0.2 * torch.randn(classes, 768)[labels]) @ mixing
-        took = seconds(lambda given=(embeddings, labels, classes): fit_probe(*given, lambda _: None))
+        took = seconds(
+            lambda given=(embeddings.to(DEVICE), labels.to(DEVICE), classes): fit_probe(*given, lambda _: None)
+        )
         print_row(f"The probe, {count:,} x 768, {classes:,} classes", f"{took:.1f} s")
 
 
@@ -146,9 +151,10 @@ def seconds(work) -> float:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     print(hardware())
     print_header("What", "Result")
-    for part in (commands, files, photographs, probe, relation, memory):
+    for part in (commands, files, enlarging, probe, relation, memory):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -357,6 +358,23 @@ def test_a_timm_folder_brings_its_class_names(images):
     assert "probe" not in job.teacher.describe()["model"]
     assert timm.is_model(job.teacher.models[0].network.architecture)
     assert kdforge.run(job.recipe.to_table()).metrics["teacher.top1"] == first.metrics["student.top1"]
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_large_probe_takes_a_short_cut_to_much_the_same_fit(monkeypatch, adds):
+    torch.manual_seed(0)
+    labels = torch.arange(9000) % 30
+    points = torch.randn(9000, 40) + 0.4 * torch.randn(30, 40)[labels]
+    given = (torch.zeros(6000, 30), torch.arange(30) >= 5) if adds else None
+    whole = probe.fit_probe(points[:6000], labels[:6000], 30, given=given)
+    monkeypatch.setattr(probe, "_LARGE", 1000)
+    monkeypatch.setattr(probe, "_PART_CLASSES", 10)
+    fits = []
+    quick = probe.fit_probe(points[:6000], labels[:6000], 30, fits.append, given)
+    losses = [F.cross_entropy(F.linear(points[6000:], p["weight"], p["bias"]), labels[6000:]) for p in (quick, whole)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.04)
+    assert quick["weight"][:5].any() != adds
+    assert sum(fits) == len(probe.PENALTIES) + 1
 
 
 def test_the_probe_is_the_penalised_optimum_and_regularises_noise_hardest():

@@ -11,6 +11,7 @@ import kdforge
 from helpers import NETS, built, distance, job_of
 from kdforge import UserError
 from kdforge.cli import main
+from kdforge_plugins.super_resolution.edsr import Edsr
 from kdforge_plugins.super_resolution.fidelity import psnr, ssim
 from kdforge_plugins.super_resolution.pixels import as_bytes, shrunk
 
@@ -97,6 +98,15 @@ def test_eval_repeats_the_runs_scores(shipped, capsys):
     assert json.loads(capsys.readouterr().out)["metrics"].items() <= shipped.metrics.items()
 
 
+def test_int8_keeps_the_bicubic_filter_exact(shipped):
+    grey = torch.full((1, 12, 12, 3), 200, dtype=torch.uint8)
+    exact, rounded = (
+        kdforge.load(path).student(grey).prediction
+        for path in (shipped.folder, kdforge.export(shipped.folder, int8=True, out="int8.onnx"))
+    )
+    assert 255 * (exact - rounded).abs().mean() < 0.5
+
+
 def test_an_exported_file_is_scored_on_its_own(shipped, capsys):
     kdforge.export(shipped.folder, out="alone.onnx", quiet=True)
     Path("new").mkdir()
@@ -151,3 +161,12 @@ def test_your_own_network(photographs, capsys):
 def test_compare_goes_by_psnr(photographs):
     record = kdforge.compare(recipe(photographs), seeds=1).record
     assert (record["score"], [row["role"] for row in record["rows"]]) == ("psnr", ["teacher", "baseline", "recipe"])
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_edsr_adds_its_detail_to_torchs_bicubic_enlargement(scale):
+    net, small = Edsr(scale, 4, 1), torch.rand(2, 3, 7, 9)
+    for parameter in net.last.parameters():
+        torch.nn.init.zeros_(parameter)
+    expected = torch.nn.functional.interpolate(small, scale_factor=scale, mode="bicubic")
+    torch.testing.assert_close(net(small), expected)

@@ -101,7 +101,7 @@ RECORDED = {
     frames: (clips.VERSION, 2, [-199.9, 106.0, 146.9]),
     cut_tiles: (tiles.VERSION, 1, [41.1, 21.4, 112.9]),
     tokens: (text.VERSION, 1, [17.1, 409.4, -563.0]),
-    fitted: (probe.VERSION, 1, [17.0, 10.2, 17.6]),
+    fitted: (probe.VERSION, 2, [17.0, 10.2, 17.6]),
     model_outputs: (ImageModel.version, 1, [202.7, -147.5, 11.1]),
 }
 

@@ -109,7 +109,9 @@ def _write(
     if settings.int8 or student.quantised:
         files["onnx int8"] = folder / "int8.onnx"
         batches = (_fed(job, inputs) for inputs in job.sample_batches(calibration_batches, _CPU))
-        quantise(files["onnx"], files["onnx int8"], batches, ranges, job.task.int8_operators)
+        quantise(
+            files["onnx"], files["onnx int8"], batches, ranges, job.task.int8_operators, dict(module.named_buffers())
+        )
     return files
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,10 +49,25 @@ def write_pt2(module: nn.Module, example: Inputs, free: Axes, about: dict[str, A
         torch.export.save(program, file, extra_files={"kdforge.json": json.dumps(about)})
 
 
-def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Ranges, operators: Sequence[str]) -> None:
-    """Weights get 7 bits and a scale a channel: with 8, sums of two products overflow on CPUs without VNNI."""
+def quantise(
+    source: Path,
+    target: Path,
+    batches: Iterable[Inputs],
+    ranges: Ranges,
+    operators: Sequence[str],
+    fixed: Container[str],
+) -> None:
+    """Weights get 7 bits and a scale a channel: with 8, sums of two products overflow on CPUs without VNNI.
+
+    Convolutions with `fixed` weights stay in float: a filter that isn't learned is meant to be exact.
+    """
+    import onnx
     from onnxruntime import quantization
 
+    nodes = onnx.load(source).graph.node
+    filtered = {node.output[0] for node in nodes if node.op_type == "Conv" and node.input[1] in fixed}
+    # Their readers too: onnxruntime itself quantises a convolution whose input and result both are.
+    in_float = [node.name for node in nodes if filtered & {*node.input, *node.output}]
     feeds = ({name: tensor.numpy() for name, tensor in batch.items()} for batch in batches)
     learned = {name: [{"rmin": np.float32(low), "rmax": np.float32(high)}] for name, (low, high) in ranges.items()}
     with _hushed():
@@ -62,6 +77,7 @@ def quantise(source: Path, target: Path, batches: Iterable[Inputs], ranges: Rang
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             quant_format=quantization.QuantFormat.QDQ,
             op_types_to_quantize=list(operators),
+            nodes_to_exclude=in_float,
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,

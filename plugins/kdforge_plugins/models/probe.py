@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-VERSION = 1  # of stored probes: raise it whenever the same samples would give another fit
+VERSION = 2  # of stored probes: raise it whenever the same samples would give another fit
 # Penalties on the squared weights, beside the loss summed over the samples, from the strongest down.
 PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # with this many in a fold, further folds only cost time
 _MOST_STEPS = 100
+_LARGE = 10_000_000  # samples times classes
+_PART_CLASSES, _PART_SAMPLES, _LARGE_STEPS = 100, 20_000, 15
 _CHUNK_NUMBERS = 2**22
 
 
@@ -31,9 +33,22 @@ def fit_probe(
     spread = spread.clamp(min=1e-3 * float(spread.mean()) or 1.0)  # a nearly dead feature must not be blown up
     points = (embeddings - mean).div_(spread)
     problem = _Problem(points, labels, classes, given)
+    if len(labels) * classes > _LARGE:
+        penalty, _ = _cross_validated(_part_of(points, labels, given), advance)
+        fit = _in_few_steps(problem, penalty)
+    else:
+        penalty, start = _cross_validated(problem, advance)
+        fit = problem.solve(torch.ones_like(labels, dtype=torch.bool), penalty, start, 1e-5)
+    advance(1)
+    weight, bias = problem.unpack(fit)
+    weight = weight / spread
+    return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(penalty)}
 
-    fold_of = _stratified_folds(labels)
-    folds = range(min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // len(labels))))
+
+def _cross_validated(problem: _Problem, advance: Callable[[int], None]) -> tuple[float, Tensor]:
+    """The best penalty, and the mean of the folds' fits under it."""
+    fold_of = _stratified_folds(problem.labels)
+    folds = range(min(_FOLDS, -(-_ENOUGH_HELD_OUT * _FOLDS // len(fold_of))))
     held_out = [fold_of == fold for fold in folds if (fold_of == fold).any()]
     fits = [problem.start() for _ in held_out]
     best_loss, best_penalty, best_fit = float("inf"), 30.0, problem.start()
@@ -45,12 +60,34 @@ def fit_probe(
             break
         best_loss, best_penalty, best_fit, tried = loss, penalty, torch.stack(fits).mean(0), tried + 1
         advance(1)
-    weight, bias = problem.unpack(
-        problem.solve(torch.ones_like(labels, dtype=torch.bool), best_penalty, best_fit, 1e-5)
-    )
-    advance(len(PENALTIES) + 1 - tried)
-    weight = weight / spread
-    return {"weight": weight, "bias": bias - weight @ mean, "penalty": torch.tensor(best_penalty)}
+    advance(len(PENALTIES) - tried)
+    return best_penalty, best_fit
+
+
+def _part_of(points: Tensor, labels: Tensor, given: tuple[Tensor, Tensor] | None) -> _Problem:
+    """Some of the classes, to choose the penalty on. It stands beside a sum, so it hardly depends on their size."""
+    present = labels[_shuffled(len(labels), labels.device)[:_PART_SAMPLES]].unique()
+    present = present[_shuffled(len(present), labels.device)]
+    is_fixed = torch.zeros_like(present) if given is None else (~given[1][present]).long()
+    kept = present[is_fixed.argsort(stable=True)[:_PART_CLASSES]].sort().values
+    rows = torch.isin(labels, kept).nonzero()[:, 0]
+    rows = rows[_shuffled(len(rows), labels.device)[:_PART_SAMPLES]]
+    known = given and (given[0][rows][:, kept], given[1][kept])
+    return _Problem(points[rows], torch.searchsorted(kept, labels[rows]), len(kept), known)
+
+
+def _in_few_steps(problem: _Problem, penalty: float) -> Tensor:
+    """Later steps, or a better penalty, would mostly change how sure it is. A few held-out samples set that."""
+    labels = problem.labels
+    count = min(len(labels) // 50, _ENOUGH_HELD_OUT)
+    held = (_shuffled(len(labels), labels.device) < count * _FOLDS) & (_stratified_folds(labels) == 0)
+    fit = problem.solve(~held, penalty, problem.start(), 1e-5, _LARGE_STEPS)
+    factors = sorted((2 ** (step / 8) for step in range(-8, 9)), key=lambda factor: abs(factor - 1))
+    return fit * min(factors, key=lambda factor: problem.loss(held, fit * factor))
+
+
+def _shuffled(count: int, device: torch.device) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def held_out_hits(embeddings: Tensor, labels: Tensor, classes: int, folds: int = 2) -> Tensor:
@@ -77,12 +114,12 @@ class _Problem:
     """
 
     def __init__(self, points: Tensor, labels: Tensor, classes: int, given: tuple[Tensor, Tensor] | None) -> None:
-        variances, axes = torch.linalg.eigh((points.T @ points).double())
+        variances, axes = torch.linalg.eigh((points.T @ points).cpu().double())
         kept = min(points.shape)
-        self._axes = axes[:, -kept:].float()
+        self._axes = axes[:, -kept:].to(points)
         self._points = F.pad(points @ self._axes, (0, 1), value=1.0)
-        self._energy = F.pad(variances[-kept:].clamp(min=0).float(), (0, 1), value=len(points))
-        self._labels, self._classes = labels, classes
+        self._energy = F.pad(variances[-kept:].clamp(min=0).to(points), (0, 1), value=len(points))
+        self.labels, self._classes = labels, classes
         self._offsets, self._free = given or (points.new_zeros(len(points), 1), points.new_ones(classes))
 
     def start(self) -> Tensor:
@@ -93,10 +130,12 @@ class _Problem:
 
     def loss(self, rows: Tensor, fit: Tensor) -> float:
         logits = self._points[rows] @ fit.T + self._offsets[rows]
-        return float(F.cross_entropy(logits, self._labels[rows], reduction="sum"))
+        return float(F.cross_entropy(logits, self.labels[rows], reduction="sum"))
 
-    def solve(self, rows: Tensor, penalty: float, start: Tensor, tolerance: float = 1e-4) -> Tensor:
-        points, labels = (self._points, self._labels) if rows.all() else (self._points[rows], self._labels[rows])
+    def solve(
+        self, rows: Tensor, penalty: float, start: Tensor, tolerance: float = 1e-4, steps: int = _MOST_STEPS
+    ) -> Tensor:
+        points, labels = (self._points, self.labels) if rows.all() else (self._points[rows], self.labels[rows])
         offsets = self._offsets[rows]
         penalties = F.pad(torch.full_like(self._energy[:-1], penalty), (0, 1), value=0.01)  # finite for an empty class
         scale = ((penalties + 0.3 * self._energy / self._classes) / len(points)).rsqrt()
@@ -106,16 +145,16 @@ class _Problem:
         def objective() -> Tensor:
             fit = scaled * scale
             gradient = fit * penalties
-            total = (gradient * fit).sum().double() / 2
+            parts = [(gradient * fit).sum() / 2]
             for chunk, offset, truth in zip(*(x.split(size) for x in (points, offsets, labels[:, None])), strict=True):
                 log_odds = (chunk @ fit.T).add_(offset).log_softmax(1)
-                total -= log_odds.gather(1, truth).sum()
+                parts.append(-log_odds.gather(1, truth).sum())
                 errors = log_odds.clamp_(min=-40).exp_()  # subnormal numbers would slow the product below
                 gradient.addmm_(errors.scatter_add_(1, truth, errors.new_full(truth.shape, -1)).T, chunk)
             scaled.grad = gradient * self._free[:, None] * scale / len(points)
-            return total / len(points)
+            return torch.stack(parts).cpu().double().sum() / len(points)
 
         torch.optim.LBFGS(
-            [scaled], max_iter=_MOST_STEPS, history_size=10, tolerance_change=tolerance, line_search_fn="strong_wolfe"
+            [scaled], max_iter=steps, history_size=10, tolerance_change=tolerance, line_search_fn="strong_wolfe"
         ).step(objective)
         return scaled * scale

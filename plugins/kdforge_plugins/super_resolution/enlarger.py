@@ -69,7 +69,7 @@ class Enlarger(Student):
     def _in_pieces(self, small: Tensor) -> Tensor:
         """With margins that hide the seams, so that a large photograph needs little more memory than itself."""
         scale, (height, width) = self.input_form.scale, small.shape[2:]
-        large = small.new_empty(*small.shape[:2], height * scale, width * scale)
+        large = small.new_empty(len(small), height * scale, width * scale, small.shape[1]).movedim(-1, 1)
         for top, left in product(range(0, height, _PIECE), range(0, width, _PIECE)):
             above, before = min(top, self.reach), min(left, self.reach)
             piece = small[..., top - above : top + _PIECE + self.reach, left - before : left + _PIECE + self.reach]

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+_STRIP = 64  # rows
+
 
 @dataclass(frozen=True)
 class SmallForm:
@@ -33,4 +35,6 @@ def as_floats(pictures: Tensor) -> Tensor:
 
 
 def as_bytes(predictions: Tensor) -> np.ndarray:
-    return (255 * predictions.detach()).round_().clamp_(0, 255).to(torch.uint8).movedim(-3, -1).cpu().numpy()
+    """A strip at a time, since a whole photograph in floats takes gigabytes."""
+    strips = predictions.detach().movedim(-3, -1).split(_STRIP, -3)
+    return torch.cat([(255 * strip).round_().clamp_(0, 255).to(torch.uint8) for strip in strips], -3).cpu().numpy()
