@@ -372,7 +372,7 @@ def test_a_large_probe_takes_a_short_cut_to_much_the_same_fit(monkeypatch, adds)
     fits = []
     quick = probe.fit_probe(points[:6000], labels[:6000], 30, fits.append, given)
     losses = [F.cross_entropy(F.linear(points[6000:], p["weight"], p["bias"]), labels[6000:]) for p in (quick, whole)]
-    assert losses[0] == pytest.approx(losses[1], rel=0.04)
+    assert abs(losses[0] / losses[1] - 1) < 0.04
     assert quick["weight"][:5].any() != adds
     assert sum(fits) == len(probe.PENALTIES) + 1
 

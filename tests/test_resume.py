@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from helpers import KDFORGE, command, custom, distance, log, recipe, saved, stop
 from kdforge import RunError, UserError
 from kdforge.cli import main
 from kdforge.errors import Interrupted
+from kdforge.training.evaluation import Evaluation
 from kdforge.training.step import Step
 
 CHECKPOINT = Path("out/checkpoints/last.safetensors")
@@ -120,6 +122,23 @@ def test_a_signal_to_the_whole_group_spares_the_workers_until_the_run_is_saved(i
     assert "Traceback" not in said
 
 
+def test_a_signal_during_an_evaluation_loses_no_step(images, monkeypatch, capsys):
+    tables, call, calls = recipe(images, train={"epochs": 5, "ema": 0.5}), Evaluation.__call__, count(1)
+
+    def signalled(*given, **options):
+        if next(calls) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return call(*given, **options)
+
+    monkeypatch.setattr(Evaluation, "__call__", signalled)
+    with pytest.raises(KeyboardInterrupt):
+        kdforge.run(tables, out="out")
+    resumed, whole = kdforge.resume("out").folder, kdforge.run(tables).folder
+    assert "Continuing from step 12" in capsys.readouterr().err
+    assert distance(resumed, whole) == 0
+    assert log(resumed) == log(whole)
+
+
 def test_changes_are_refused_by_name_but_moved_data_is_not(images):
     data = Path(shutil.copytree(images, "data"))
     tables = recipe(data)
@@ -140,11 +159,9 @@ def test_changes_are_refused_by_name_but_moved_data_is_not(images):
 
 
 def test_the_automatic_precision_is_repeated(images, monkeypatch):
-    from kdforge.training.hardware import Hardware
-
-    monkeypatch.setattr(Hardware, "_native_precision", lambda self: "bf16")
+    monkeypatch.setattr("kdforge.training.devices.native_precision", lambda device: "bf16")
     stop_at(2, recipe(images, train={"precision": "auto"}))
-    monkeypatch.setattr(Hardware, "_native_precision", lambda self: "fp32")
+    monkeypatch.setattr("kdforge.training.devices.native_precision", lambda device: "fp32")
     assert kdforge.resume("out").record["hardware"]["precision"] == "bf16"
 
 

@@ -218,6 +218,7 @@ def checkpoints(monkeypatch):
         )
         save(self, position, tensors)
 
+    monkeypatch.setattr("kdforge.training.loop._CHECKPOINT_GAP_SECONDS", 0)
     monkeypatch.setattr(Checkpoints, "save", watching)
     return seen
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Meter
-from kdforge.errors import Diverged
+from kdforge.errors import Diverged, Interrupted
 from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
@@ -136,7 +136,7 @@ class StageRun:
         chooses_apart = stage.train.select and len(job.withheld)  # a run that began in format 1 withholds nothing
         self.selection = Evaluation(job, job.split.subset(job.withheld)) if chooses_apart else None
         self.signals: list[int] = []
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_step = time.monotonic(), position.step
 
     def run(self, checkpoint: Tensors, title: str) -> None:
         job, at, settings = self.job, self.at, self.settings
@@ -148,20 +148,26 @@ class StageRun:
         at.seconds["store"] += time.monotonic() - started
         done = min(at.stage_epoch * self.order.steps + at.batch, self.steps)
         with job.console.progress(title, self.steps * self.order.size, done=done * self.order.size) as meter:
-            self._validate()  # if the run was stopped during one
-            while at.stage_epoch < settings.epochs and not self._out_of_patience():
-                forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
-                with signals_held(self.signals), without_tf32(benchmark=True):  # every batch has the same shape
-                    self._epoch(forms, meter)
-                    gap = min(settings.checkpoint_seconds, _CHECKPOINT_GAP_SECONDS)
-                    self._checkpoint(at.stage_epoch in (1, settings.epochs) or time.monotonic() - self.saved_at >= gap)
-                self._checkpoint(due=False)  # for a signal that came during that one
-                self._validate()
-        self.folder.checkpoints.wait()
-        self._check_weights()
+            try:
+                self._epochs(meter)
+            except Interrupted:  # between two epochs, where a signal isn't held
+                self._finish_saving()
+                raise
+        self._finish_saving()
         self.learned |= self.step.objective.state_dict()
         if weights := self.best or self.average:
             job.student.load_state_dict(weights)
+
+    def _epochs(self, meter: Meter) -> None:
+        job, at, gap = self.job, self.at, min(self.settings.checkpoint_seconds, _CHECKPOINT_GAP_SECONDS)
+        self._validate()  # if the run was stopped during one
+        while at.stage_epoch < self.settings.epochs and not self._out_of_patience():
+            forms = [job.student.input_form, *self.feed.begin(view_of(at.epoch, job.recipe.views), self.loader)]
+            with signals_held(self.signals), without_tf32(benchmark=True):  # every batch has the same shape
+                self._epoch(forms, meter)
+                self._checkpoint(due=at.stage_epoch == 1 or time.monotonic() - self.saved_at >= gap)
+            self._checkpoint(due=False)  # for a signal that came during that one
+            self._validate()
 
     def _epoch(self, forms: list[Any], meter: Meter) -> None:
         job, at, hardware = self.job, self.at, self.hardware
@@ -208,6 +214,11 @@ class StageRun:
             self.folder.checkpoints.wait()
             interrupt(int(received))
 
+    def _finish_saving(self) -> None:
+        if self.saved_step != self.at.step:
+            self._save()
+        self.folder.checkpoints.wait()
+
     def _update_average(self, stage_step: int) -> None:
         if not self.settings.ema:
             return
@@ -226,11 +237,12 @@ class StageRun:
         job, at, settings = self.job, self.at, self.settings
         if not at.awaits_validation:
             return
-        at.awaits_validation = False
         stage_over = at.stage_epoch == settings.epochs
         run_over = stage_over and at.stage == len(job.recipe.stages) - 1
         if (run_over and not settings.select) or not (stage_over or at.stage_epoch % settings.eval_every == 0):
+            at.awaits_validation = False
             return  # the saved student gets an evaluation of its own
+        self._check_weights()
         with _wearing(job.student, self.average):
             metrics = self.evaluation()
             score = (self.selection() if self.selection else metrics).get(settings.select or "")
@@ -238,6 +250,7 @@ class StageRun:
                 metrics[f"withheld.{settings.select}"] = score
             if score is not None and self._is_best(score):
                 at.best_score, at.best_epoch, self.best = score, at.epoch, _copied(job.student.state_dict())
+        at.awaits_validation = False
         if metrics:
             self._log(at.epoch, metrics)
             shown = (f"{name} {value:.4g}" for name, value in metrics.items() if not name.startswith("teacher."))
@@ -280,7 +293,7 @@ class StageRun:
             "best": self.best,
         }
         self.folder.checkpoints.save(asdict(position), tensors)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_step = time.monotonic(), self.at.step
 
     def _restore(self, tensors: Tensors) -> None:
         self.job.student.load_state_dict(tensors["student"])
@@ -299,6 +312,8 @@ def _copied(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def _wearing(student: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """The student with other weights for a while, if any are given."""
     own = _copied(student.state_dict()) if weights else {}
-    student.load_state_dict(weights, strict=False)
-    yield
-    student.load_state_dict(own, strict=False)
+    try:
+        student.load_state_dict(weights, strict=False)
+        yield
+    finally:
+        student.load_state_dict(own, strict=False)

@@ -133,3 +133,10 @@ def _leave_signals_to_the_parent(_: int) -> None:
     # Ctrl-C and schedulers signal the whole group, and the parent needs its workers until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.excepthook = _unless_hung_up
+
+
+def _unless_hung_up(kind: type[BaseException], *error: Any) -> None:
+    """A parent that is stopped while it fetches a batch breaks that connection, which is no fault."""
+    if not issubclass(kind, EOFError | ConnectionError):
+        sys.__excepthook__(kind, *error)

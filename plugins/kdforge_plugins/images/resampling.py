@@ -95,9 +95,14 @@ def on_host(crops: Sequence[Crop], form: ImageForm) -> Tensor:
     batch = np.empty((len(crops), *form.size, form.channels), np.uint8)
     if small := [number for number, crop in enumerate(crops) if crop.is_thumbnail]:
         batch[small] = resampled(*packed([crops[number] for number in small], form), form).numpy()
-    if large := [(crop.cut_out(), view) for crop, view in zip(crops, batch, strict=True) if not crop.is_thumbnail]:
-        threads = torch.get_num_threads()
-        mapped(lambda first: [_draw(*each, form) for each in large[first::threads]], range(threads))
+    large = [(crop, view) for crop, view in zip(crops, batch, strict=True) if not crop.is_thumbnail]
+    threads = min(torch.get_num_threads(), len(large))
+
+    def draw_share(first: int) -> None:
+        for crop, view in large[first::threads]:
+            _draw(crop.cut_out(), view, form)
+
+    mapped(draw_share, range(threads))
     return torch.from_numpy(batch)
 
 
