@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kdforge.parts.data import DataContext as DataContext
     from kdforge.parts.data import Dataset as Dataset
     from kdforge.parts.data import Facts as Facts
+    from kdforge.parts.data import Reading as Reading
     from kdforge.parts.data import Split as Split
     from kdforge.parts.evaluator import Evaluator as Evaluator
     from kdforge.parts.evaluator import EvaluatorContext as EvaluatorContext
@@ -63,7 +64,7 @@ _NAMES_BY_MODULE = {
     "errors": ["RunError", "UserError", "suggest", "under"],
     "extras": ["require"],
     "files": ["cache_folder", "digest", "replacing"],
-    "parts.data": ["DataContext", "Dataset", "Facts", "Split"],
+    "parts.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
     "parts.evaluator": ["Evaluator", "EvaluatorContext"],
     "parts.hashes": ["SampleHashes"],
     "parts.loss": ["LossContext", "declare"],

@@ -96,7 +96,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ({"train/a": 3, "train/b": 3, "val/a": 2, "valid/a": 2}, "both name the val split"),
         ({"train/a": 3, "train/b": 3, "val": 2}, "validation images have no labels"),
         ({"train/a": 3, "train/b": 3, "other/a": 2}, "splits or classes"),
-        ({"pets/cat": 3, "pets/dog": 3}, 'only one class, "pets"'),
+        ({"pets": 3}, 'only one class, "pets"'),
         ({"val/a": 3, "val/b": 3}, "no training images"),
         ({"a": 1, "b": 1}, "too few different images"),
         ({"a": 0}, "holds no images"),
@@ -277,7 +277,7 @@ def test_folds_and_groups(table):
 @pytest.mark.parametrize(
     ("header", "cells", "more", "message"),
     [
-        ("id,breed", "{odd}", "", r"label_column: can't tell which column.*'breed'"),
+        ("id,breed,age", "{odd},{odd}2", "", r"label_column: can't tell which column.*'breed'"),
         ("id,label,class", "{odd},x", "", '"label" and "class"'),
         ("My export\nid,label", "{odd}", "", "My export"),
         ("id,label", "{odd}", "99,1\n98,0\n", r'(?s)2 of the rows.*row 22: no image "99".*row 23: no image "98"'),

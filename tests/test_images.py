@@ -13,7 +13,7 @@ import torch
 from accelerate.utils import send_to_device
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms
 from torchvision.transforms import v2
 
 import kdforge
@@ -299,3 +299,37 @@ def test_a_thin_image_is_never_enlarged_whole(monkeypatch, fit, size):
     )
     assert ImageForm(size=(224, 224), fit=fit).for_evaluation(Image.new("RGB", size)).size == (224, 224)
     assert max(areas) < 20 * 224**2
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF", "JPEG2000", "TGA", "PPM", "PCX", "QOI", "SGI"])
+def test_other_formats_are_read(kind):
+    assert np.abs(np.asarray(decode(encoded(smooth(0), kind, quality=95))).astype(int) - smooth(0)).mean() < 3
+
+
+def test_postscript_is_never_handed_to_another_program():
+    with pytest.raises(BadImage, match="not a readable"):
+        decode(encoded(smooth(0), "EPS"))
+
+
+def test_transparency_in_16_bits_is_white_and_no_part_of_the_range():
+    values = np.array([[60000, 2048, 4095]], np.uint16)
+    image = decode(encoded(Image.fromarray(values), "PNG", transparency=60000))
+    assert np.asarray(image)[0, :, 0].tolist() == [255, 128, 255]
+
+
+def test_a_dark_12_bit_tiff_stays_dark():
+    tags = [(256, 2), (257, 1), (258, 12), (259, 1), (262, 1), (273, 8), (277, 1), (278, 1), (279, 3)]
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags)
+    file = b"II*\0" + struct.pack("<I", 12) + b"\x40\x01\x00\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
+    assert np.asarray(decode(io.BytesIO(file)))[0, :, 0].tolist() == [1024 >> 4, 256 >> 4]
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "PNG")])
+def test_a_colour_profile_is_applied(mode, kind):
+    """This one calls the first channel blue and the last one red."""
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "mine".encode("utf-16-be"))
+    image = Image.new("RGB", (8, 8), (204, 51, 0)).convert(mode)
+    for profile, expected in ((swapped, (0, 51, 204)), (srgb, (204, 51, 0)), (b"damaged", (204, 51, 0))):
+        assert decode(encoded(image, kind, icc_profile=profile)).getpixel((0, 0)) == pytest.approx(expected, abs=3)

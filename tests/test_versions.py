@@ -95,7 +95,7 @@ def model_outputs(folder):
 
 
 RECORDED = {
-    decoded: (decode.VERSION, 1, [28.2, 143.3, 47.6]),
+    decoded: (decode.VERSION, 2, [28.2, 143.3, 47.6]),
     views: (split.VERSION, 2, [21.4, 41.9, 89.9]),
     kept_pixels: (store.VERSION, 1, [13.8, -23.5, 168.8]),
     frames: (clips.VERSION, 2, [-199.9, 106.0, 146.9]),

@@ -20,7 +20,13 @@ _WITH_ENTRIES = {
     "finetuned": ("fine-tuned teacher", "run.json"),
     "kdforge-decoded": ("decoded samples", "about.json"),
 }
-_WHOLE = {"fitted": "fitted probes", "scans": "checked files", "downloads": "data sets", "trained": "exports' samples"}
+_WHOLE = {
+    "fitted": "fitted probes",
+    "scans": "checked files",
+    "downloads": "data sets",
+    "trained": "exports' samples",
+    "unpacked": "unpacked archives",
+}
 
 
 def cache(action: str = "list", entries: list[str] | None = None, as_json: bool = False) -> None:

@@ -15,7 +15,7 @@ from kdforge.parts.models import Student
 from kdforge.parts.task import Task
 from kdforge.recipe.load import load_scoring_recipe
 from kdforge.recipe.options import options_of
-from kdforge.recipe.resolve import recognise
+from kdforge.recipe.recognise import recognise
 from kdforge.registry.registry import Registry
 from kdforge.run_folder.origin import Origin
 from kdforge.run_folder.record import first_format, read_json
@@ -112,6 +112,6 @@ def is_own_validation(job: Job, record: dict[str, Any]) -> bool:
 def _data_table(about: dict[str, Any], path: Path) -> dict[str, Any]:
     """For an exported file on its own: a data set of its task, with those of its facts that are options."""
     registry = Registry()
-    use = recognise(registry, expanded(path), about["task"])
+    use = recognise(registry, expanded(path), about["task"], {})
     options = options_of(registry.find("dataset", use).load())
     return {"use": use} | {name: fact for name, fact in about["facts"].items() if name in options}

@@ -28,7 +28,7 @@ class DataContext:
     scored_split: the split that `val` should be, if the user named one: "train", "val", "test" or "all".
     scored_facts: the `facts` that the scored student was saved with.
     trained: samples that a model has already trained on. A holdout should take others; the core drops any from `val`.
-    format: that of the run when it began, whose samples must be split as they were then.
+    format: that of the run when it began, whose samples must be read and split as they were then.
     """
 
     console: Console
@@ -128,6 +128,18 @@ class _Subset(Split):
         return self._whole.truth(self._rows[rows], view)
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a data set would make of a path. `fit` is as for `Dataset.fits`, and `makes` says it in a few words.
+
+    `unexplained` names files that may hold what it lacks, such as labels. A reading with any is never just taken.
+    """
+
+    fit: float
+    makes: str = ""
+    unexplained: Sequence[str] = ()
+
+
 class Dataset(ABC):
     """A subclass is its own factory: it takes a `DataContext` and keyword-only options.
 
@@ -162,6 +174,11 @@ class Dataset(ABC):
         The built-in default for a folder gives 1, so give less to be chosen only for a recipe of your own task.
         """
         return 0
+
+    @classmethod
+    def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
+        """More than `fits` can say. `options` are the keys that the user gave, not yet validated."""
+        return Reading(cls.fits(path))
 
     def contents(self) -> dict[str, str]:
         """Named hashes of all that a run learns from, so that a resume can say what has changed."""

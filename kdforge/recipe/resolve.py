@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import NonNegativeFloat
 
-from kdforge.errors import Problems, UserError, dotted, suggest
+from kdforge.errors import Problems, dotted, suggest
 from kdforge.parts.loss import traits_of
 from kdforge.recipe.options import options_of, validate
+from kdforge.recipe.recognise import recognise
 from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, UpTo, Views
 from kdforge.recipe.source import Source, refuse_undecodable
 from kdforge.registry.registry import Registry
@@ -23,21 +23,6 @@ _SAME_IN_EVERY_STAGE = ("precision", "workers")
 
 def _weighted(*, weight: NonNegativeFloat | Literal["auto"] | UpTo = 1.0) -> None:
     """The core's key in a loss's table."""
-
-
-def recognise(registry: Registry, path: Path, task: str | None = None) -> str:
-    """The name of the data set that fits the layout at `path` best."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist.", "path")
-    scores = {}
-    for name in registry.names("dataset"):
-        with suppress(UserError):  # a broken plugin stops only the recipes that name it
-            dataset: Any = registry.find("dataset", name).load()
-            if task in (None, dataset.task):
-                scores[name] = dataset.fits(path)
-    if not any(scores.values()):
-        raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(scores)}.", "path")
-    return max(scores, key=scores.__getitem__)
 
 
 @dataclass
@@ -129,7 +114,7 @@ class Resolver:
         """Switch to the data set that fits the path, and drop the options that only the old one had."""
         old: Any = self._factory("dataset", "data", table) if "use" in table else None
         path = self.source.locate("data.path", Path(table["path"]))
-        table["use"] = recognise(self.registry, path, old and old.task)
+        table["use"] = recognise(self.registry, path, old and old.task, table)
         if old:
             stale = options_of(old).keys() - options_of(self.registry.find("dataset", table["use"]).load()).keys()
             for key in (stale | set(old.located_by)) - {"path"}:

@@ -9,7 +9,7 @@ from typing import Any
 from kdforge.errors import Problems, UserError, dotted
 from kdforge.files import replacing
 
-FORMAT = 2
+FORMAT = 3
 
 # These say where the data is or how the work fits the machine; the data's contents are compared apart.
 _FREE_TO_CHANGE = (

@@ -11,8 +11,9 @@ from pydantic import Field
 
 from kdforge import digest
 from kdforge_plugins.clips.sources import Video, clip_at, clips_under, is_video
+from kdforge_plugins.datasets.archives import unpacked
 from kdforge_plugins.datasets.files import files_under, starts_with_images
-from kdforge_plugins.datasets.folder import rows_in_folders
+from kdforge_plugins.datasets.folder import ClassLevel, InFolders
 from kdforge_plugins.datasets.labelled import ClassDataset
 from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row
@@ -51,7 +52,7 @@ class ClipSplit(ImageSplit):
 
 
 @dataclass(eq=False, kw_only=True)
-class Clips(Pictured, ClassDataset):
+class Clips(InFolders, Pictured, ClassDataset):
     """Clips in a folder for each class, with or without `train`, `val` and `test` folders above those.
 
     A clip is a folder of frames, or a video file, which needs `kdforge[video]`. Clips outside any class folder, or in
@@ -60,21 +61,21 @@ class Clips(Pictured, ClassDataset):
 
     task, noun = "clip_classification", "clips"
 
-    path: Annotated[Path, "the folder"]
+    class_level: ClassLevel = None
     frames: Annotated[int, Field(ge=2, le=256), "taken from each clip, evenly spaced"] = 8
     augment: Augment = Augment()
 
     @classmethod
     def fits(cls, path: Path) -> float:
         """Folders of frames look just like folders of images, which are the likelier."""
-        if not path.is_dir():
+        if not (path := unpacked(path)).is_dir():
             return 0
         has_videos = any(is_video(file) for _, file in islice(files_under(path), 100))
         return 2.5 if has_videos and not starts_with_images(path) else 0.5
 
     def rows(self) -> list[Row]:
         self.facts = {"frames": self.frames}
-        return rows_in_folders(self.path, clips_under, clip_at, self)
+        return self.rows_in_folders(clips_under, clip_at, self.class_level)
 
     def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ClipSplit:
         return ClipSplit(sources, labels, contents, self.augment if training else None, self.seed, frames=self.frames)

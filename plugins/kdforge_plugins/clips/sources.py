@@ -13,7 +13,7 @@ from timm.utils import natural_key
 
 from kdforge import digest, require
 from kdforge_plugins.datasets.files import files_under, is_image
-from kdforge_plugins.datasets.folder import Listing
+from kdforge_plugins.datasets.layout import Listing
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.likeness import likeness
 from kdforge_plugins.images.sources import File, Source, file_hash

@@ -13,24 +13,32 @@ from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, split_in_name
 from kdforge_plugins.images.sources import stamp_of
 
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
+ARROW_SPLITS = SPLITS | {"dev": "val"}
 
 
 def has_parquet(folder: Path) -> bool:
     return any(next(folder.glob(f"{depth}*.parquet"), None) for depth in ("", "*/"))
 
 
-def parts_of(name: str | None, config: str | None, path: Path | None, console: Console) -> Iterator[tuple[str, Any]]:
-    """Each split that has one of the usual names, with that name."""
+def parts_of(
+    name: str | None, config: str | None, path: Path | None, console: Console, plainly: bool
+) -> Iterator[tuple[str, Any]]:
+    """The splits with the usual names, or else with those in their names. `plainly`: only the first, and no "dev"."""
     if bool(name) == bool(path):
         raise UserError("give either `name`, for the hub, or `path`, for local files.")
-    for split, part in _load(name, config, path, console).items():
-        if split.lower() in (*SPLITS, *UNLABELLED):
+    splits = SPLITS if plainly else ARROW_SPLITS
+    parts = _load(name, config, path, console, splits)
+    named = {splits.get(split.lower()) for split in parts} | {None}
+    for split, part in parts.items():
+        if split.lower() in (*splits, *UNLABELLED) or not (plainly or split_in_name(split, splits) in named):
             yield split, part
         else:
             console.note(f'Not using the split "{split}".')
 
 
-def _load(name: str | None, config: str | None, path: Path | None, console: Console) -> dict[str, Any]:
+def _load(
+    name: str | None, config: str | None, path: Path | None, console: Console, splits: dict[str, str]
+) -> dict[str, Any]:
     library = require("datasets", "datasets")
     if not console.is_terminal:
         library.disable_progress_bars()
@@ -47,7 +55,7 @@ def _load(name: str | None, config: str | None, path: Path | None, console: Cons
                     cache_folder() / "kdforge-downloads" / digest([(f, stamp_of(Path(f).stat())) for f in files])
                 ),
             )
-            for split, files in _shards(path).items()
+            for split, files in _shards(path, splits).items()
         }
     except UserError:
         raise
@@ -57,16 +65,16 @@ def _load(name: str | None, config: str | None, path: Path | None, console: Cons
         raise UserError(message, "name" if name else "path") from error
 
 
-def _shards(path: Path) -> dict[str, list[str]]:
+def _shards(path: Path, splits: dict[str, str]) -> dict[str, list[str]]:
     if path.is_file() and path.suffix.lower() not in BUILDERS:
         raise UserError(f"{path} is neither a .parquet file nor a .tar shard.", "path")
     if path.is_file():
-        return {split_in_name(path.stem, SPLITS) or "train": [str(path)]}
+        return {split_in_name(path.stem, splits) or "train": [str(path)]}
     shards = defaultdict(list)
     for folders, file in files_under(path):
         if Path(file).suffix.lower() in BUILDERS:
             words = re.findall("[a-z]+", " ".join((*folders, Path(file).stem)).lower())
-            shards[next((SPLITS.get(w, w) for w in words if w in SPLITS or w in UNLABELLED), "train")].append(file)
+            shards[next((splits.get(w, w) for w in words if w in splits or w in UNLABELLED), "train")].append(file)
     if not shards:
         raise UserError(f"{path} holds no .parquet files or .tar shards.", "path")
     return shards

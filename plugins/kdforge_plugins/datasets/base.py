@@ -43,6 +43,11 @@ class RowDataset(Dataset):
     def split_of(self, rows: list[Row], training: bool) -> Any:
         raise NotImplementedError
 
+    @property
+    def reads_plainly(self) -> bool:
+        """Whether this is for a run from before format 3, which took only the usual names and no nested folders."""
+        return self.context.format < 3
+
     def summary(self) -> str:
         """Of both splits, for the line that a run starts with."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from kdforge import UserError, suggest
+from kdforge_plugins.datasets.contents import NO, YES, class_columns, others_than, without_one_hot
 from kdforge_plugins.datasets.files import is_litter
 from kdforge_plugins.datasets.rows import UNLABELLED, some, split_in_name
 from kdforge_plugins.datasets.sheet import Sheet, plain_name
@@ -19,30 +20,41 @@ COMMON_NAMES: Names = {
     "split": (("split", "subset", "set", "partition"),),
     "group": (("group", "groupid"),),
 }
-Column = Annotated[str | None, "unset: found by its usual names"]
-LabelColumn = Annotated[str | None, 'unset: found by its usual names; "": there are no labels']
+PLAIN_ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson")
+Column = Annotated[str | None, "unset: found by its usual names or its contents"]
+LabelColumn = Annotated[str | None, 'unset: found by its usual names or its contents; "": there are no labels']
+
+
+_FLAGS = {"isvalid": ("val", "train"), "isval": ("val", "train"), "istest": ("test", "train")}
+_FLAGS |= {"isvalidation": ("val", "train"), "istrain": ("train", "test"), "istraining": ("train", "test")}
 
 
 @dataclass
 class Reader:
-    """The first role in `names` is the sample's. `options` has a `ROLE_column` for each. `splits` are by any name."""
+    """The first role in `names` is the sample's. `options` has a `ROLE_column` for each. `splits` are by any name.
+
+    `found` holds, by role, the columns that were told by their contents. `plainly`: go by the usual names alone.
+    """
 
     names: Names
     options: Any
     splits: Mapping[str, str]
+    plainly: bool = False
+    found: dict[str, str] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
 
-    def tables(self, path: Path, endings: Sequence[str]) -> list[tuple[Path, str]]:
-        """The tables to read, each with the split of its rows."""
-        tables, by_split = tables_at(path, endings), defaultdict(list)
+    def tables(self, path: Path, tables: Sequence[Path]) -> list[tuple[Path, str]]:
+        """Those to read, each with the split of its rows. Training comes first."""
+        by_split = defaultdict(list)
         for table in tables:
-            by_split[split_in_name(table.stem, self.splits)].append(table)
+            by_split[self.split_of(table, path)].append(table)
         if "train" not in by_split and None in by_split:
-            by_split["train"] = by_split[None]
+            by_split["train"] = [table for table in by_split[None] if not _is_submission(table)] or by_split[None]
         chosen = []
         for split in filter(None, by_split):
             named = [table for table in by_split[split] if table.stem.lower() in self.splits] or by_split[split]
-            if len(named) > 1 and named[0].stem.lower() not in self.splits:
+            named = [table for table in named if table.suffix.lower() in PLAIN_ENDINGS] or named
+            if len(named) > 1 and named[0].stem.lower() not in self.splits and split == "train":
                 raise UserError(
                     f"{path} holds several tables ({some(table.name for table in named)}) that could be its {split} "
                     "split. Give the path of the one with the labels, or move the others away.",
@@ -50,20 +62,44 @@ class Reader:
                 )
             chosen += [(table, split) for table in named]
         if not chosen:
-            raise UserError(f"{path} holds no {' or '.join(endings)} table.", "path")
-        if unused := sorted(table.name for table in set(tables) - {table for table, _ in chosen}):
-            self.options.console.note(f"Not using {some(unused)}.")
-        return sorted(chosen)
+            raise UserError(f"{path} holds no table of samples.", "path")
+        return sorted(chosen, key=lambda pair: (pair[1] != "train" and not self.plainly, pair))
+
+    def split_of(self, table: Path, root: Path) -> str | None:
+        """By its name, or else by its folders'."""
+        names = table.stem, *(table.parent.relative_to(root).parts if root.is_dir() else ())
+        return next(filter(None, (split_in_name(name, self.splits) for name in names)), None)
+
+    def with_labels_found(self, sheet: Sheet) -> Sheet:
+        """If no column is named as labels are: one-hot columns, or the one column whose values repeat."""
+        if self.plainly or self.options.label_column is not None or self.column(sheet, "label", False) is not None:
+            return sheet
+        sheet = without_one_hot(sheet, [] if sheet.is_headerless else self.unused(sheet))
+        if self.column(sheet, "label", False) is None and len(found := class_columns(sheet, self.unused(sheet))) == 1:
+            self.found["label"] = sheet.header[found[0]]
+        return sheet
+
+    def unused(self, sheet: Sheet) -> list[int]:
+        return others_than(sheet, [self.column(sheet, role, False) for role in self.names])
+
+    def describe(self, sheet: Sheet) -> str:
+        columns = {role: self.column(sheet, role, False) for role in self.names}
+        used = ", ".join(f'{role}s from "{sheet.header[at]}"' for role, at in columns.items() if at is not None)
+        unused = some((f'"{sheet.header[at]}"' for at in self.unused(sheet)), 5)
+        return f"Reading {sheet.path}: {used}." + f" Not using {unused}." * bool(unused)
 
     def rows(self, sheet: Sheet, default_split: str) -> Iterator[tuple[str, str, dict[str, str | None]]]:
         """Each row's place, its split, and its cell for each role."""
         columns = self._columns(sheet, needs_labels=default_split not in ("test", *UNLABELLED))
+        flag = None if columns["split"] is None else _FLAGS.get(plain_name(sheet.header[columns["split"]]))
         for number, cells in sheet.rows:
             place = f"{sheet.path.name}, row {number}"
             cell = {role: None if column is None else cells[column] or None for role, column in columns.items()}
             written = (
                 cell["split"] or (default_split if columns["split"] is None or not cell["label"] else "")
             ).lower()
+            if flag and written in (*YES, *NO):
+                written = flag[written in NO]
             if written in UNLABELLED or default_split in UNLABELLED:
                 yield place, "train", cell | {"label": None}
             elif written in self.splits:
@@ -73,7 +109,7 @@ class Reader:
 
     def _columns(self, sheet: Sheet, needs_labels: bool) -> dict[str, int | None]:
         columns, sample = {role: self.column(sheet, role, needs_labels) for role in self.names}, next(iter(self.names))
-        unknown = [name for number, name in enumerate(sheet.header) if name and number not in columns.values()]
+        unknown = others_than(sheet, columns.values())
         lacks_labels = needs_labels and columns["label"] is None and self.options.label_column is None and unknown
         if columns[sample] is None or lacks_labels:
             role = sample if columns[sample] is None else "label"
@@ -87,7 +123,10 @@ class Reader:
     def column(self, sheet: Sheet, role: str, needs_labels: bool) -> int | None:
         option, header = f"{role}_column", [plain_name(name) for name in sheet.header]
         given = getattr(self.options, option)
-        for names in self.names[role] if given is None else [(plain_name(given),)] if given else []:
+        if given is None and self.found.get(role) in sheet.header:
+            return sheet.header.index(self.found[role])
+        usual = [*self.names[role], *([tuple(_FLAGS)] if role == "split" and not self.plainly else [])]
+        for names in usual if given is None else [(plain_name(given),)] if given else []:
             found = [number for number, name in enumerate(header) if name in names]
             if len(found) > 1:
                 both = " and ".join(f'"{sheet.header[number]}"' for number in found)
@@ -109,13 +148,17 @@ def has_column(sheet: Sheet, names: Sequence[Sequence[str]]) -> bool:
 
 
 def tables_at(path: Path, endings: Sequence[str]) -> list[Path]:
-    """What `kdforge predict` wrote is no table of labels, though it looks like one."""
     if path.is_file():
         return [path]
     files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in endings and file.is_file())
-    return [file for file in files if not is_litter(file.name) and not _is_predictions(file)]
+    return [file for file in files if not is_litter(file.name) and not is_predictions(file)]
 
 
-def _is_predictions(path: Path) -> bool:
+def _is_submission(table: Path) -> bool:
+    return "submission" in table.stem.lower()
+
+
+def is_predictions(path: Path) -> bool:
+    """What `kdforge predict` wrote is no table of labels, though it looks like one."""
     with path.open("rb") as file:
         return file.readline(100).rstrip().endswith((b"path,label,confidence", b"text,label,confidence"))

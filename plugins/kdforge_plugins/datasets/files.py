@@ -9,15 +9,16 @@ from typing import Any
 from PIL import Image
 
 from kdforge import Facts, UserError
-from kdforge_plugins.images.decode import opened
+from kdforge_plugins.images.decode import ENDINGS, SIGNED_FORMATS, opened
 from kdforge_plugins.images.sources import File, Picture, Source, with_bits
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 # A file named so was meant as a picture, so it is reported if it can't be read, never passed over.
-_PICTURE_ENDINGS = tuple(
+_COMMON_ENDINGS = tuple(
     f".{ending}"
     for ending in "jpg jpeg jpe jfif png webp bmp tif tiff gif heic heif avif jxl jp2 ppm pgm".split()  # noqa: SIM905
 )
+PICTURE_ENDINGS = tuple({*_COMMON_ENDINGS, *ENDINGS})
 
 
 def is_litter(name: str) -> bool:
@@ -53,15 +54,19 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def is_image(path: str) -> bool:
     """By its ending, or else by its first bytes."""
-    if path.lower().endswith(_PICTURE_ENDINGS):
+    if path.lower().endswith(PICTURE_ENDINGS):
         return True
     try:
-        with opened(path):
+        with opened(path, SIGNED_FORMATS):
             return True
     except Image.DecompressionBombError:
         return True
     except OSError, ValueError:
         return False
+
+
+def in_common_formats(path: str) -> bool:
+    return path.lower().endswith(_COMMON_ENDINGS) or not path.lower().endswith(PICTURE_ENDINGS)
 
 
 def images_under(folder: Path) -> list[tuple[tuple[str, ...], str]]:
@@ -70,7 +75,7 @@ def images_under(folder: Path) -> list[tuple[tuple[str, ...], str]]:
 
 def starts_with_images(folder: Path) -> bool:
     """Whether there is one among its first files, which is enough to tell a layout by."""
-    return any(path.lower().endswith(_PICTURE_ENDINGS) for _, path in islice(files_under(folder), 10_000))
+    return any(path.lower().endswith(PICTURE_ENDINGS) for _, path in islice(files_under(folder), 10_000))
 
 
 def found_in[Found](item: str | os.PathLike[str], find: Callable[[Path], list[Found]], noun: str) -> list[Found]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from kdforge import UserError, require, suggest
-from kdforge_plugins.datasets.arrow import BUILDERS, has_parquet, parts_of
+from kdforge_plugins.datasets.archives import is_shard
+from kdforge_plugins.datasets.arrow import ARROW_SPLITS, has_parquet, parts_of
 from kdforge_plugins.datasets.files import files_under, is_image
 from kdforge_plugins.datasets.image_set import ImageDataset
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
+from kdforge_plugins.datasets.rows import UNLABELLED, Row, some, split_in_name
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.sources import Source, stamp_of
 
@@ -57,7 +58,7 @@ class HuggingFace(ImageDataset):
     def fits(cls, path: Path) -> int:
         """Shards at the top or one folder down. An archive beside loose images is more likely their backup."""
         if path.is_file():
-            return 3 * (path.suffix.lower() in BUILDERS)
+            return 3 * (path.suffix.lower() == ".parquet" or (path.suffix.lower() == ".tar" and is_shard(path)))
         if has_parquet(path):
             return 3
         has_shards = any(next(path.glob(f"{depth}*.tar"), None) for depth in ("", "*/"))
@@ -68,8 +69,8 @@ class HuggingFace(ImageDataset):
         self._names: list[str] = []
         return [
             row
-            for name, part in parts_of(self.name, self.config, self.path, self.console)
-            for row in self._rows_of(part, name, SPLITS.get(name.lower(), "train"))
+            for name, part in parts_of(self.name, self.config, self.path, self.console, self.reads_plainly)
+            for row in self._rows_of(part, name, split_in_name(name, ARROW_SPLITS) or "train")
         ]
 
     def _rows_of(self, part: Any, name: str, split: str) -> list[Row]:

@@ -32,7 +32,7 @@ class ClassDataset(RowDataset):
         return (
             f"{len(self.train):,} training {self.noun} ({self.train.labelled.sum():,} labelled), "
             f"{len(self.val):,} for validation, {len(self.classes):,} classes"
-        )
+        ) + f" ({some(self.classes, 4)})" * bool(self.classes)
 
     def contents(self) -> dict[str, str]:
         splits = {"training": self.train, "validation": self.val}
@@ -43,7 +43,8 @@ class ClassDataset(RowDataset):
         declared = list(self.class_order) or self.declared_classes()
         if len(set(declared)) < len(declared):
             raise UserError(f'names "{Counter(declared).most_common(1)[0][0]}" twice.', "class_order")
-        classes = declared or sorted(trained)
+        are_numbers = not self.reads_plainly and all(re.fullmatch("-?[0-9]{1,18}", name) for name in trained)
+        classes = declared or sorted(sorted(trained), key=int if are_numbers else str)
         if unknown := sorted((trained | labels_of(val)) - set(classes)):
             if declared:
                 raise UserError(f"leaves out {some(unknown)}.", "class_order")
@@ -91,6 +92,28 @@ def refuse_marks(rows: list[Row], any_word: bool = False) -> None:
     if words and len(counts) - len(words) > 1 and (are_marks or (any_word and are_rare)):
         fix = "Leave a missing label empty or, if these are classes, list every class in data.class_order."
         raise UserError(f"the labels are numbers, except {some(map(repr, words))}. {fix}", "path")
+
+
+def refuse_scores_and_lists(rows: list[Row]) -> None:
+    """Each score, and each mixture of labels, would become a class of its own."""
+    labels, fix = sorted(labels_of(rows)), "If these are classes, list them all in data.class_order."
+    are_numbers = all(re.fullmatch(r"-?[0-9]*\.?[0-9]+(e-?[0-9]+)?", label) for label in labels)
+    if are_numbers and (scores := [label for label in labels if not float(label).is_integer()]):
+        raise UserError(f"the labels are scores, such as {some(scores, 3)}, and not classes. {fix}", "path")
+    lists = [label for label in labels if re.fullmatch(r"""[\[({](["'].*["'],?|[\d., ]*)[\])}]""", label)]
+    if lists := lists or next(filter(None, (_joined_by(mark, labels) for mark in "|;, ")), []):
+        raise UserError(f"the labels are lists, such as {lists[-1]!r}, and a sample has one class. {fix}", "path")
+
+
+def _joined_by(mark: str, labels: list[str]) -> list[str]:
+    """Names hold such marks too, so it takes mixtures of other labels, or more labels than there are words."""
+    parts = {label: [part.strip() for part in label.split(mark)] for label in labels}
+    joined = [label for label in labels if len(parts[label]) > 1]
+    mixtures = [label for label in joined if all(part in parts for part in parts[label])]
+    if 4 * len(mixtures) >= len(labels) or (mixtures and mark != " "):
+        return mixtures
+    words, lengths = {part for each in parts.values() for part in each}, set(map(len, parts.values()))
+    return joined if len(labels) > 1.5 * len(words) and len(lengths) > 2 else []
 
 
 def _refuse_twins(classes: list[str]) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from kdforge_plugins.datasets.files import images_under
-from kdforge_plugins.datasets.rows import SPLITS
+from kdforge_plugins.datasets.rows import SPLITS, split_in_name
 
 
 class Locator:
@@ -16,11 +16,25 @@ class Locator:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def find(self, cell: str, split: str, label: str | None) -> list[str]:
+    @cached_property
+    def images(self) -> list[tuple[tuple[str, ...], str]]:
+        return images_under(self.root)
+
+    def knows(self, cell: str) -> bool:
+        """Whether some image has this name, whatever the folders before it."""
+        return _folded(cell.replace("\\", "/").rpartition("/")[2]) in self._names
+
+    @cached_property
+    def _names(self) -> set[str]:
+        names = {_folded(path.rpartition(os.sep)[2]) for _, path in self.images}
+        return names | {name.rpartition(".")[0] or name for name in names}
+
+    def find(self, cell: str, split: str, label: str | None, beside: Path) -> list[str]:
         """Every file that fits. Of several, those in a folder named after the row's split or label are preferred."""
-        direct = os.path.normpath(os.path.join(self.root, cell.replace("\\", "/")))  # noqa: PTH118
-        if os.path.isfile(direct):  # noqa: PTH113
-            return [direct]
+        for folder_path in dict.fromkeys((beside, self.root)):
+            direct = os.path.normpath(os.path.join(folder_path, cell.replace("\\", "/")))  # noqa: PTH118
+            if os.path.isfile(direct):  # noqa: PTH113
+                return [direct]
         written = PureWindowsPath(_folded(cell))
         parts = [part for part in written.parts if part != ".."]
         found, folder = self._by_tail.get("/".join(parts), []), _folded(label or "") if len(parts) == 1 else ""
@@ -30,7 +44,7 @@ class Locator:
         found = [path for path in found if not self._is_namesake(path, folder, split)]
         if len(found) > 1:
             found = [
-                path for path in found if split in {SPLITS.get(name.lower()) for name in self._folders(path)}
+                path for path in found if split in {split_in_name(name, SPLITS) for name in self._folders(path)}
             ] or found
         if len(found) > 1:
             found = [path for path in found if label in self._folders(path)] or found
@@ -38,18 +52,24 @@ class Locator:
 
     def _is_namesake(self, path: str, folder: str, split: str) -> bool:
         """Where names repeat, a file that lies outside the row's own folder or split is only called the same."""
-        own = {_folded(name) for name in self._folders(path)}
-        splits, known = {SPLITS[name] for name in own if name in SPLITS}, self._folders_of_namesakes
-        is_other_split = splits and split not in splits and split in map(SPLITS.get, known)
-        return bool(is_other_split) or (folder in known and folder not in own)
+        own, known = [_folded(name) for name in self._folders(path)], self._folders_of_namesakes
+
+        def stands_beside(name: str) -> bool:
+            return name not in own and any((*own[:depth], name) in known for depth in range(len(own) + 1))
+
+        splits = {SPLITS[name] for name in own if name in SPLITS}
+        is_other_split = (
+            splits and split not in splits and any(SPLITS[name] == split for name in filter(stands_beside, SPLITS))
+        )
+        return bool(is_other_split) or stands_beside(folder)
 
     @cached_property
-    def _folders_of_namesakes(self) -> set[str]:
-        """The names of all the folders, or of none if no two files have the same name."""
-        paths = {path for paths in self._by_tail.values() for path in paths}
-        if len({_folded(path.rpartition(os.sep)[2]) for path in paths}) == len(paths):
+    def _folders_of_namesakes(self) -> set[tuple[str, ...]]:
+        """All the folders, or none if no two files have the same name."""
+        if len({_folded(path.rpartition(os.sep)[2]) for _, path in self.images}) == len(self.images):
             return set()
-        return {name for tail in self._by_tail for name in tail.split("/")[:-1]}
+        folders = {parts for parts, _ in self.images}
+        return {tuple(map(_folded, parts[:depth])) for parts in folders for depth in range(1, len(parts) + 1)}
 
     def _folders(self, path: str) -> tuple[str, ...]:
         return Path(path).relative_to(self.root).parts[:-1]
@@ -57,7 +77,7 @@ class Locator:
     @cached_property
     def _by_tail(self) -> dict[str, list[str]]:
         files = defaultdict(list)
-        for folders, path in images_under(self.root):
+        for folders, path in self.images:
             name = path.rpartition(os.sep)[2]
             for last in {name, name.rpartition(".")[0] or name}:
                 for start in range(len(folders) + 1):

@@ -32,9 +32,13 @@ class Row:
         self.label = self.label and unicodedata.normalize("NFC", self.label)  # macOS spells accents apart
 
 
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
 def split_in_name(name: str, splits: Mapping[str, str]) -> str | None:
     """That of a file called `train`, `val_labels` or `test-00001`. None if it names none, or several."""
-    named = {splits[word] for word in re.findall("[a-z]+", name.lower()) if word in splits}
+    named = {splits[word] for word in words_of(name) if word in splits}
     return named.pop() if len(named) == 1 else None
 
 

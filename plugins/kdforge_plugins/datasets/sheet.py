@@ -1,18 +1,22 @@
-"""A CSV, TSV, JSON Lines or plain file as rows of text."""
+"""A CSV, TSV, JSON, spreadsheet or plain file as rows of text."""
 
 import csv
 import io
 import json
 import re
+import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas
+import python_calamine
 
 from kdforge import UserError
 
+JSON_ENDINGS, _BOOK_ENDINGS = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xls", ".ods")
+ENDINGS = (".csv", ".tsv", *JSON_ENDINGS, *_BOOK_ENDINGS)
 _MOST_BYTES = 2_000_000_000
 
 
@@ -23,15 +27,20 @@ class Sheet:
     path: Path
     header: list[str]
     rows: list[tuple[int, list[str]]]
+    is_headerless: bool = False
 
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name).casefold()
 
 
-def _text_of(path: Path, encoding: str) -> str:
-    if path.stat().st_size > _MOST_BYTES:
+def _refuse_large(path: Path, size: int) -> None:
+    if size > _MOST_BYTES:
         raise UserError(f"{path} is larger than the limit of {_MOST_BYTES:,} bytes.", "path")
+
+
+def _text_of(path: Path, encoding: str) -> str:
+    _refuse_large(path, path.stat().st_size)
     try:
         return path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
@@ -46,13 +55,59 @@ def read_lines(path: Path, encoding: str, column: str) -> Sheet:
     return Sheet(path, [column], [(number, [line.strip()]) for number, line in lines if line.strip()])
 
 
-def read_json_lines(path: Path, encoding: str, rows: int | None = None) -> Sheet:
+def read_any(path: Path, separator: str | None, encoding: str, rows: int | None = None) -> Sheet:
+    """By its ending. With `rows`, it may stop after so many."""
+    if path.suffix.lower() in JSON_ENDINGS:
+        return _of_records(path, _json_records(path, encoding) or _json_lines(path, encoding, rows))
+    return _read_book(path) if path.suffix.lower() in _BOOK_ENDINGS else read_sheet(path, separator, encoding, rows)
+
+
+def _read_book(path: Path) -> Sheet:
+    """Its first sheet that holds anything. A cell that is merged down stands for each of its rows."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as book:
+                _refuse_large(path, sum(member.file_size for member in book.infolist()))
+        with python_calamine.load_workbook(path) as workbook:
+            sheets = (workbook.get_sheet_by_name(name, load_merged_cells=True) for name in workbook.sheet_names)
+            sheet = next((sheet for sheet in sheets if sheet.height), None)
+            values = sheet.to_python(skip_empty_area=False) if sheet else []
+        for (top, left), (bottom, _) in (sheet and sheet.merged_cell_ranges) or ():
+            for row in values[top + 1 : bottom + 1]:
+                row[left] = values[top][left]
+    except (OSError, zipfile.BadZipFile, python_calamine.CalamineError) as error:
+        raise UserError(f"can't read {path} as a spreadsheet ({error}). Save it again, or as CSV.", "path") from None
+    whole = ([int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row] for row in values)
+    rows = [(number, cells) for number, row in enumerate(whole, 1) if any(cells := list(map(as_cell, row)))]
+    return Sheet(path, rows[0][1] if rows else [], rows[1:])
+
+
+def _json_records(path: Path, encoding: str) -> list[tuple[int, dict[str, Any]]]:
+    """From an array of objects, an object that holds one such array, or an object from names to labels."""
+    try:
+        whole = json.loads(_text_of(path, encoding))
+    except ValueError, RecursionError:
+        return []
+    if isinstance(whole, dict):
+        arrays = [value for value in whole.values() if isinstance(value, list | dict)]
+        is_by_name = not arrays and path.suffix.lower() == ".json" and len(whole) > 3
+        pairs = [{"name": name, "label": label} for name, label in whole.items()] if is_by_name else None
+        whole = arrays[0] if len(arrays) == 1 else pairs
+    is_records = isinstance(whole, list) and all(isinstance(record, dict) for record in whole)
+    return list(enumerate(whole, 1)) if is_records else []
+
+
+def _json_lines(path: Path, encoding: str, rows: int | None) -> list[tuple[int, dict[str, Any]]]:
     records = []
     for number, (line,) in read_lines(path, encoding, "").rows[:rows]:
         try:
             records.append((number, {**json.loads(line)}))
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"line {number} of {path} is not one JSON object ({error}).", "path") from None
+    return records
+
+
+def _of_records(path: Path, records: list[tuple[int, dict[str, Any]]]) -> Sheet:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     return Sheet(path, header, [(number, [as_cell(record.get(key)) for key in header]) for number, record in records])
 

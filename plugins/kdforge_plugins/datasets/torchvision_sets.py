@@ -1,6 +1,7 @@
 """Well-known data sets, read and downloaded by torchvision."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from torchvision import datasets
 
-from kdforge import UserError, cache_folder
+from kdforge import Reading, UserError, cache_folder
 from kdforge_plugins.datasets.folder import Folder
 from kdforge_plugins.datasets.image_set import ImageDataset
 from kdforge_plugins.datasets.rows import Row
@@ -85,8 +86,8 @@ class ImageNet(Folder):
     """ImageNet-1k (Deng et al. 2009) in torchvision's layout. The official archives are unpacked on first use."""
 
     @classmethod
-    def fits(cls, path: Path) -> int:
-        return 4 * any((path / name).is_file() for name in ("meta.bin", "ILSVRC2012_devkit_t12.tar.gz"))
+    def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
+        return Reading(4 * any((path / name).is_file() for name in ("meta.bin", "ILSVRC2012_devkit_t12.tar.gz")))
 
     def rows(self) -> list[Row]:
         for split in ("train", "val"):

@@ -1,5 +1,6 @@
 """The one decoder, for training, evaluation and prediction."""
 
+import importlib.util
 import re
 import struct
 import threading
@@ -10,9 +11,21 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-VERSION = 1  # of all that is stored about images: raise it whenever a file would give other pixels or other hashes
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+from kdforge_plugins.images.profiles import in_srgb
+
+VERSION = 2  # of all that is stored about images: raise it whenever a file would give other pixels or other hashes
 MOST_PIXELS = 500_000_000  # phones reach 200 million, and pixel-shift cameras 400
+
+if importlib.util.find_spec("pillow_heif"):
+    importlib.import_module("pillow_heif").register_heif_opener()
+Image.init()
+_NOT_PIXELS = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")  # Pillow needs another program for these
+_USUAL = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "JPEG2000")
+SIGNED_FORMATS = tuple(name for name in _USUAL if name in Image.OPEN)
+"""Those that a file's first bytes tell for sure."""
+
+FORMATS = (*SIGNED_FORMATS, *(name for name in Image.ID if name not in (*_USUAL, *_NOT_PIXELS)))
+ENDINGS = tuple(ending for ending, name in Image.registered_extensions().items() if name in (*FORMATS, "MPO"))
 
 
 class BadImage(Exception):
@@ -42,15 +55,15 @@ _RAISED_LIMIT = _RaisedLimit()
 
 
 @contextmanager
-def opened(file: str | BinaryIO) -> Iterator[ImageFile.ImageFile]:
-    with _RAISED_LIMIT, Image.open(file, formats=FORMATS) as image:
+def opened(file: str | BinaryIO, formats: tuple[str, ...] = FORMATS) -> Iterator[ImageFile.ImageFile]:
+    with _RAISED_LIMIT, Image.open(file, formats=formats) as image:
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         yield image
 
 
-def decode(file: BinaryIO, least_side: float = float("inf"), bits: int = 0) -> Image.Image:
-    """Upright 8-bit RGB, with transparency over white, and of an animation the first frame.
+def decode(file: BinaryIO, least_side: float = float("inf"), bits: int = 0, uses_profile: bool = True) -> Image.Image:
+    """Upright 8-bit sRGB, with transparency over white, and of an animation the first frame.
 
     A JPEG is decoded at a half, a quarter or an eighth of its size if that leaves its shorter side `least_side`
     pixels. Its `info` has "scalable", and "reduced" if it was. `bits` is as for `upright_rgb`.
@@ -62,13 +75,27 @@ def decode(file: BinaryIO, least_side: float = float("inf"), bits: int = 0) -> I
                 stored.draft(None, (max(1, round(stored.width * scale)), max(1, round(stored.height * scale))))
             facts = {"scalable": stored.format in ("JPEG", "MPO"), "reduced": stored.size != full_size}
             stored.load()
+            if not uses_profile:
+                stored.info.pop("icc_profile", None)
             image = upright_rgb(stored, bits, _low_bytes(file) if is_deep_colour else None)
             image = image.copy() if image is stored else image  # a format's own class may need its file again
     except UnidentifiedImageError:
-        raise BadImage(f"not a readable {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image") from None
+        file.seek(0)
+        is_heic = file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in FORMATS
+        raise BadImage('is HEIC, which needs kdforge\'s "heic" extra' if is_heic else "not a readable image") from None
     except Image.DecompressionBombError:
         raise BadImage(f"larger than the limit of {MOST_PIXELS:,} pixels") from None
-    except (OSError, EOFError, IndexError, SyntaxError, TypeError, ValueError, struct.error) as error:
+    except (
+        OSError,
+        EOFError,
+        IndexError,
+        NotImplementedError,
+        RuntimeError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+        struct.error,
+    ) as error:
         raise BadImage(f"damaged ({error})") from error
     image.info = {fact: value for fact, value in (facts | {"bits": image.info.get("bits")}).items() if value}
     return image
@@ -79,7 +106,8 @@ def upright_rgb(image: Image.Image, bits: int = 0, low_bytes: Image.Image | None
 
     Its `info` then has that number, as "bits".
     """
-    image, used = _upright(image), 0
+    declared = 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 8
+    image, used, profile = _upright(image), 0, image.info.get("icc_profile")
     if image.mode == "F":
         raise BadImage("holds floating-point pixels, whose range is unknown; save it with 8 or 16 bits")
     if image.mode.startswith("I") or low_bytes:  # Pillow's own conversion would clip these to white
@@ -88,10 +116,15 @@ def upright_rgb(image: Image.Image, bits: int = 0, low_bytes: Image.Image | None
             deep = (deep.astype(np.uint16) << 8 | np.asarray(_upright(low_bytes)))[..., :3]
         if deep.min() < 0 or deep.max() > 65535:
             raise BadImage("holds pixels outside 0 to 65,535; save it with 8 or 16 bits")
-        used, alpha = max(8, int(deep.max()).bit_length()), image.getchannel("A") if image.mode == "RGBA" else None
+        alpha = image.getchannel("A") if image.mode == "RGBA" else None
+        if (clear := image.info.get("transparency")) is not None:
+            is_opaque = np.atleast_3d(deep != clear).any(2)
+            deep, alpha = (deep.T * is_opaque.T).T, Image.fromarray(is_opaque)
+        used = max(declared, int(deep.max()).bit_length())
         image = Image.fromarray((deep >> (bits or used) - 8).clip(max=255).astype(np.uint8))
         if alpha:
             image.putalpha(alpha)
+    image = in_srgb(image, profile) if profile else image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")

@@ -66,7 +66,7 @@ class Source:
     def checked_hash(self) -> bytes:
         """16 bytes of a hash of the contents as they are stored, and then their `likeness`."""
         with self.opened() as file:
-            image = decode(file, LEAST_SIDE)
+            image = decode(file, LEAST_SIDE, uses_profile=False)  # a copy may have lost its profile
             file.seek(0)
             return file_hash(file) + likeness([image])
 

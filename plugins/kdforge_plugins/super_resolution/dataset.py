@@ -7,8 +7,9 @@ from PIL import Image
 from pydantic import Field
 
 from kdforge import UserError, digest
+from kdforge_plugins.datasets.archives import unpacked
 from kdforge_plugins.datasets.files import images_under
-from kdforge_plugins.datasets.folder import rows_in_folders
+from kdforge_plugins.datasets.folder import InFolders
 from kdforge_plugins.datasets.pictured import Pictured
 from kdforge_plugins.datasets.rows import Row, some
 from kdforge_plugins.images import decode
@@ -17,7 +18,7 @@ from kdforge_plugins.super_resolution.tiles import Tiles, cut
 
 
 @dataclass(eq=False, kw_only=True)
-class Photographs(Pictured):
+class Photographs(InFolders, Pictured):
     """Any folder of photographs, as pairs of a sharp tile and its bicubic reduction. Other files are ignored.
 
     Whole pictures are held out, unless the folder has `train` and `val` folders. Each is scored on its middle.
@@ -25,7 +26,6 @@ class Photographs(Pictured):
 
     task, noun = "super_resolution", "pictures"
 
-    path: Annotated[Path, "the folder"]
     scale: Annotated[int, Field(ge=2, le=8), "how many times larger each side becomes"] = 2
     patch: Annotated[int, Field(ge=8, le=512), "the side of a training input, in pixels"] = 24
     tiles: Annotated[int, Field(ge=2), "training samples, shared evenly among the pictures"] = 8192
@@ -33,7 +33,7 @@ class Photographs(Pictured):
 
     @classmethod
     def fits(cls, path: Path) -> float:
-        return 0.5 * path.is_dir()
+        return 0.5 * unpacked(path).is_dir()
 
     @property
     def _tile_side(self) -> int:
@@ -41,7 +41,7 @@ class Photographs(Pictured):
 
     def rows(self) -> list[Row]:
         self.facts = {"scale": self.scale}
-        rows = [Row(row.source, None, row.split) for row in rows_in_folders(self.path, images_under, File, self)]
+        rows = [Row(row.source, None, row.split) for row in self.rows_in_folders(images_under, File, level=1)]
         least = max(self._tile_side, 2 * self.scale + 16)  # SSIM needs a window inside the border
         self._sides = {row.source.name: _shorter_side(row.source.name) or least for row in rows}
         small = [name for name, side in self._sides.items() if side < least]

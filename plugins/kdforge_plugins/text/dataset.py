@@ -10,17 +10,26 @@ import numpy as np
 from pydantic import Field
 
 from kdforge import UserError
+from kdforge_plugins.datasets.archives import unpacked
 from kdforge_plugins.datasets.arrow import has_parquet, parts_of
-from kdforge_plugins.datasets.columns import COMMON_NAMES, Column, LabelColumn, Names, Reader, has_column, tables_at
+from kdforge_plugins.datasets.columns import (
+    COMMON_NAMES,
+    PLAIN_ENDINGS,
+    Column,
+    LabelColumn,
+    Names,
+    Reader,
+    has_column,
+    tables_at,
+)
+from kdforge_plugins.datasets.contents import text_columns
 from kdforge_plugins.datasets.files import starts_with_images
-from kdforge_plugins.datasets.labelled import ClassDataset, refuse_marks
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some
-from kdforge_plugins.datasets.sheet import Sheet, as_cell, read_json_lines, read_lines, read_sheet
+from kdforge_plugins.datasets.labelled import ClassDataset, refuse_marks, refuse_scores_and_lists
+from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some, split_in_name
+from kdforge_plugins.datasets.sheet import ENDINGS, Sheet, as_cell, read_any, read_lines
 from kdforge_plugins.datasets.table import IMAGE_NAMES
 from kdforge_plugins.text.split import Text, TextAugment, TextSplit
 
-_JSON = (".jsonl", ".ndjson", ".json")
-ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson")
 _SPLITS = SPLITS | {"dev": "val"} | {name: name for name in UNLABELLED}
 _TOTAL = r"((grand |sub ?)?totals?|sum|count|mean|average):?"
 _NAMES: Names = {
@@ -50,12 +59,10 @@ class TextTable:
         ending = path.suffix.lower()
         if ending == ".txt" and not self.separator:
             return read_lines(path, self.encoding, self.text_column or "text")
-        if ending in _JSON:
-            return read_json_lines(path, self.encoding, rows)
-        return read_sheet(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
+        return read_any(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
 
-    def rows_of(self, sheet: Sheet, split: str) -> list[Row]:
-        reader = Reader(_NAMES, self, _SPLITS)
+    def rows_of(self, sheet: Sheet, split: str, reader: Reader | None = None) -> list[Row]:
+        reader = reader or Reader(_NAMES, self, _SPLITS, plainly=True)
         rows = []
         for place, own_split, cell in reader.rows(sheet, split):
             parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
@@ -70,7 +77,7 @@ class TextTable:
 
 @dataclass(eq=False, kw_only=True)
 class Texts(TextTable, ClassDataset):
-    """Texts, or pairs of texts, with a class each: in CSV, TSV, JSON Lines or Parquet, or on the Hugging Face hub.
+    """Texts, or pairs of texts, with a class each: in CSV, TSV, JSON, .xlsx or Parquet, or on the Hugging Face hub.
 
     An empty label makes a row unlabelled. Files named after splits, such as `train.csv` and `dev.csv`, are read
     together. Parquet and the hub need `kdforge[datasets]`.
@@ -88,45 +95,73 @@ class Texts(TextTable, ClassDataset):
     @classmethod
     def fits(cls, path: Path) -> float:
         """Better than a table of images only if it names texts, and nothing points to images."""
+        path = unpacked(path)
         for table in tables_at(path, ENDINGS):
             with suppress(UserError):
-                sheet = TextTable().sheet(table, rows=1) if table.suffix.lower() in (*ENDINGS, *_JSON) else None
-                if sheet and has_column(sheet, _NAMES["text"]) and not has_column(sheet, IMAGE_NAMES):
+                sheet = TextTable().sheet(table, rows=50) if table.suffix.lower() in ENDINGS else None
+                if sheet and _holds_texts(sheet) and not has_column(sheet, IMAGE_NAMES):
                     return 0.5 if starts_with_images(table.parent) else 4
         if path.is_file():
-            return 0.5 * (path.suffix.lower() in (*ENDINGS, *_JSON, ".txt", ".parquet"))
+            return 0.5 * (path.suffix.lower() in (*ENDINGS, ".txt", ".parquet"))
         return 0.5 * bool(tables_at(path, ENDINGS) or has_parquet(path))
 
     def rows(self) -> list[Row]:
         self._names: list[str] = []
-        rows, reader = [], Reader(_NAMES, self, _SPLITS)
-        for sheet, split in self._sheets():
-            rows += self.rows_of(sheet, split)
+        rows, reader = [], Reader(_NAMES, self, _SPLITS, self.reads_plainly)
+        for sheet, split in self._sheets(reader):
+            sheet = self._with_columns_found(reader, sheet)
+            rows += self.rows_of(sheet, split, reader)
+            self.console.note(reader.describe(sheet))
             if split == "train" or not self.facts:  # so that `predict` reads a table's same columns
                 columns = {f"{role}_column": reader.column(sheet, role, False) for role in ("text", "pair")}
                 self.facts = {key: "" if number is None else sheet.header[number] for key, number in columns.items()}
         return rows
 
-    def _sheets(self) -> Iterator[tuple[Sheet, str]]:
-        path = self.path
-        if path and not self.name and not (has_parquet(path) if path.is_dir() else path.suffix.lower() == ".parquet"):
-            for table, split in Reader(_NAMES, self, _SPLITS).tables(path, ENDINGS):
-                self.console.note(f"Reading {table}")
-                yield self.sheet(table), split
-        else:
-            for name, part in parts_of(self.name, self.config, path, self.console):
-                yield self._sheet_of(name, part), _SPLITS[name.lower()]
+    def _with_columns_found(self, reader: Reader, sheet: Sheet) -> Sheet:
+        """The first table settles which columns hold texts."""
+        if self.reads_plainly:
+            return sheet
+        texts = [] if self.facts else text_columns(sheet, reader.unused(sheet))
+        roles = [role for role in ("text", "pair") if getattr(self, f"{role}_column") is None]
+        roles = [role for role in roles if reader.column(sheet, role, False) is None]
+        if roles and len(texts) > len(roles):
+            names = some(f'"{sheet.header[number]}"' for number in texts)
+            raise UserError(
+                f'{names} in {sheet.path} could each be the {roles[0]}. Name one here, or "".', f"{roles[0]}_column"
+            )
+        reader.found |= {role: sheet.header[number] for role, number in zip(roles, texts, strict=False)}
+        return reader.with_labels_found(sheet)
 
-    def _sheet_of(self, name: str, part: Any) -> Sheet:
+    def _sheets(self, reader: Reader) -> Iterator[tuple[Sheet, str]]:
+        path = self.path and unpacked(self.path)
+        if path and not self.name and not (has_parquet(path) if path.is_dir() else path.suffix.lower() == ".parquet"):
+            every = tables_at(path, PLAIN_ENDINGS if self.reads_plainly else ENDINGS)
+            tables = reader.tables(path, [table for table in every if self._is_candidate(table)] or every)
+            if unused := [table.name for table in every if table not in dict(tables)]:
+                self.console.note(f"Not using {some(unused)}.")
+            yield from ((self.sheet(table), split) for table, split in tables)
+        else:
+            for name, part in parts_of(self.name, self.config, path, self.console, self.reads_plainly):
+                yield self._sheet_of(name, part, reader), split_in_name(name, _SPLITS) or "train"
+
+    def _is_candidate(self, table: Path) -> bool:
+        """A .json file may be anything, such as a data set's description."""
+        with suppress(UserError):
+            return table.suffix.lower() != ".json" or _holds_texts(self.sheet(table, rows=50))
+        return bool(split_in_name(table.stem, _SPLITS))
+
+    def _sheet_of(self, name: str, part: Any, reader: Reader) -> Sheet:
         """By the library's convention, a negative number in a column of classes is no label."""
-        sheet, reader = Sheet(Path(name), list(part.features), []), Reader(_NAMES, self, _SPLITS)
+        sheet = Sheet(Path(name), list(part.features), [])
         columns = [[""] * len(part)] * len(sheet.header)
-        for role in _NAMES:
-            if (number := reader.column(sheet, role, needs_labels=False)) is not None:
-                values = part.data.column(sheet.header[number]).to_pylist()
-                if names := getattr(part.features[sheet.header[number]], "names", None):
+        roles = {reader.column(sheet, role, needs_labels=False): role for role in _NAMES}
+        for number, (column, feature) in enumerate(part.features.items()):
+            names = getattr(feature, "names", None)
+            if number in roles or names or "string" in getattr(feature, "dtype", ""):
+                values = part.data.column(column).to_pylist()
+                if names:
                     values = [None if value is None or value < 0 else names[value] for value in values]
-                    self._names = self._names or (names if role == "label" else [])
+                    self._names = self._names or (names if roles.get(number) == "label" else [])
                 columns[number] = list(map(as_cell, values))
         sheet.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
         return sheet
@@ -140,6 +175,8 @@ class Texts(TextTable, ClassDataset):
         if self.class_order or self._names:
             return classes
         refuse_marks(train + val, any_word=True)
+        if not self.reads_plainly:
+            refuse_scores_and_lists(train + val)
         counts = Counter(row.label for row in train + val)
         for row in train + val:
             if row.label and counts[row.label] == 1 and re.fullmatch(_TOTAL, row.source.parts[0].casefold() or "total"):
@@ -159,3 +196,7 @@ class Texts(TextTable, ClassDataset):
 
     def new_split(self, sources: list[Text], labels: np.ndarray, contents: str, training: bool) -> TextSplit:
         return TextSplit(sources, labels, contents, self.augment if training else TextAugment(), self.seed)
+
+
+def _holds_texts(sheet: Sheet) -> bool:
+    return has_column(sheet, _NAMES["text"]) or bool(text_columns(sheet, range(len(sheet.header))))

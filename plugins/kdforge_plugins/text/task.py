@@ -10,11 +10,11 @@ from torch import Tensor
 from kdforge import Console, Dataset, Facts, Reporter, Split, UserError
 from kdforge_plugins.datasets.files import found_in
 from kdforge_plugins.datasets.rows import UNLABELLED
-from kdforge_plugins.datasets.sheet import plain_name
+from kdforge_plugins.datasets.sheet import ENDINGS, plain_name
 from kdforge_plugins.tasks.class_report import TextReport
 from kdforge_plugins.tasks.classes import Classifying
 from kdforge_plugins.tasks.template import line, model_lines
-from kdforge_plugins.text.dataset import ENDINGS, TextTable
+from kdforge_plugins.text.dataset import TextTable
 from kdforge_plugins.text.split import Text, TextAugment, TextForm, TextSplit
 
 _MODEL = "distilbert/distilbert-base-uncased"

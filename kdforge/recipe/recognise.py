@@ -1,0 +1,38 @@
+"""Which data set reads a path: the one that explains what is there."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kdforge.errors import UserError
+from kdforge.registry.registry import Registry
+
+if TYPE_CHECKING:
+    from kdforge.parts.data import Reading
+
+
+def recognise(registry: Registry, path: Path, task: str | None, options: Mapping[str, Any]) -> str:
+    """Of the readings that fit best, the one that leaves nothing unexplained."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.", "path")
+    datasets: dict[str, Any] = {}
+    for name in registry.names("dataset"):
+        with suppress(UserError):  # a broken plugin stops only the recipes that name it
+            datasets[name] = registry.find("dataset", name).load()
+    readings = {name: each.reading(path, options) for name, each in datasets.items() if task in (None, each.task)}
+    if not (fit := max((reading.fit for reading in readings.values()), default=0)):
+        raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")
+    best = {name: reading for name, reading in readings.items() if reading.fit == fit}
+    explaining = [name for name, reading in best.items() if not reading.unexplained]
+    if explaining and sum(bool(best[name].makes) for name in explaining) < 2:
+        return explaining[0]
+    if options.get("use") in best:  # of a recipe that is given other data
+        return options["use"]
+    found = "can be read in more than one way" if explaining else "holds files that no data set can explain"
+    raise UserError(f"{path} {found}. Choose here:{''.join(_line(name, best[name]) for name in best)}", "use")
+
+
+def _line(name: str, reading: Reading) -> str:
+    left = f", and doesn't read {', '.join(reading.unexplained[:5])}" if reading.unexplained else ""
+    return f'\n  use = "{name}" takes {reading.makes or "it as it is"}{left}'
