@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,12 +24,24 @@ def cost_of(model: Model, sample: Any, wanted: Collection[str]) -> dict[str, flo
         torch.get_device_module(tree_leaves(sample)[0].device).synchronize()
 
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), _without_gradients(model):
         return {
             "parameters": model.parameter_count(),
-            "multiply_adds": multiply_adds(forward),
+            "multiply_adds": model.multiply_adds or multiply_adds(forward),
             "latency_ms": latency_ms(forward),
         }
+
+
+@contextmanager
+def _without_gradients(model: Model) -> Iterator[None]:
+    """torch's counter fails on a view of a parameter that wants a gradient, as some transformers take."""
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in learning:
+            parameter.requires_grad_(True)
 
 
 def multiply_adds(forward: Callable[[], object]) -> int:

@@ -53,6 +53,9 @@ class Model(nn.Module):
     unrounded: Collection[str] = ()
     """Outputs that a teacher's store keeps in float32, whatever the run's precision."""
 
+    multiply_adds: int | None = None
+    """For one sample, set by a model that doesn't compute in torch, where they can't be counted."""
+
     version = 0
     """For kdforge's own models, whose source isn't hashed: raised whenever the same weights give other outputs."""
 

@@ -133,6 +133,8 @@ class StageRun:
         self.tally = Tally([term.name for term in stage.terms], position.unlogged, job.hardware.precision)
         self.average = _copied(job.student.state_dict()) if stage.train.ema else {}
         self.best: dict[str, Tensor] = {}
+        # Some models keep limits that are infinite from the start.
+        self.infinite = {name for name, value in job.student.state_dict().items() if value.isinf().any()}
         chooses_apart = stage.train.select and len(job.withheld)  # a run that began in format 1 withholds nothing
         self.selection = Evaluation(job, job.split.subset(job.withheld)) if chooses_apart else None
         self.signals: list[int] = []
@@ -226,7 +228,7 @@ class StageRun:
         decay = min(self.settings.ema, (1 + stage_step) / (10 + stage_step))
         averages, values = [], []
         for name, value in self.job.student.state_dict().items():
-            if value.is_floating_point():
+            if value.is_floating_point() and name not in self.infinite:
                 averages.append(self.average[name])
                 values.append(value)
             else:
@@ -276,7 +278,8 @@ class StageRun:
     def _check_weights(self) -> None:
         self.tally.settle()
         for owner, module in (("the student's", self.job.student), ("a loss's", self.step.objective)):
-            tensors = {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
+            state = module.state_dict().items()
+            tensors = {name: value for name, value in state if value.is_floating_point() and name not in self.infinite}
             if tensors and not torch.stack([value.sum() for value in tensors.values()]).isfinite().all():
                 name = next(name for name, value in tensors.items() if not value.sum().isfinite())
                 fault = f"{owner} {name} is not finite at step {self.at.step}, though every loss is."

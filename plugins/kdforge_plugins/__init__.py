@@ -36,6 +36,7 @@ def kdforge_teachers() -> dict[str, str]:
         cifar_resnet="cifar_family:CifarTeacher",
         custom="custom_family:CustomTeacher",
         run="earlier_run:RunTeacher",
+        onnx="onnx_teacher:OnnxTeacher",
         ensemble="ensemble:Ensemble",
     ) | _lazy(
         transformers_text="text.family:TextTeacher",

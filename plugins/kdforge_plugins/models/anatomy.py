@@ -28,6 +28,17 @@ def first_tensor(value: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def parts_of(value: Any) -> dict[Any, Tensor]:
+    """The tensors in a tuple, a dict or a Hugging Face output, by place or key."""
+    pairs = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    return {key: part for key, part in pairs if isinstance(part, Tensor)}
+
+
+def part_of(value: Any, key: str | int | None) -> Tensor | None:
+    """Many models return their other parts only in one mode, and just this one in the other."""
+    return first_tensor(value if key is None or isinstance(value, Tensor) else value[key])
+
+
 def trace(network: nn.Module, run: Callable[[], Tensor]) -> tuple[list[Call], Tensor]:
     """Every module's call in the order that they end, in evaluation mode so that no statistics move."""
     calls, paths = [], {module: path for path, module in network.named_modules() if path}
@@ -115,7 +126,7 @@ def as_map(tensor: Tensor, size: Size, channels_last: bool = False, prefix_token
         return tensor.permute(0, 3, 1, 2) if last and (channels_last or not first) else tensor
     if tensor.ndim != 3:
         return tensor
-    for prefix in range(_MOST_PREFIX_TOKENS + 1) if prefix_tokens is None else [prefix_tokens]:
+    for prefix in range(_MOST_PREFIX_TOKENS + 1) if prefix_tokens is None else [prefix_tokens, 0]:  # some join it late
         patches = tensor.shape[1] - prefix
         grids = [(rows, patches // rows) for rows in range(1, patches + 1) if patches % rows == 0]
         grid = min(grids, key=lambda grid: _misfit(grid[0], grid[1], size), default=None)

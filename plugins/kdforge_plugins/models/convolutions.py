@@ -1,4 +1,4 @@
-"""Sends a training pass's convolutions to faster ways of computing the same thing on a CPU."""
+"""Sends a training pass's convolutions to faster or safer ways of computing the same thing on a CPU."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from kdforge_plugins.models import depthwise, winograd
 
+_LEAST_STRIDED = 16  # channels
+
 
 def faster_convolutions(pixels: Tensor) -> AbstractContextManager[Any]:
     """While it is entered, the convolutions that gain from it are rerouted. No module is changed."""
@@ -22,6 +24,14 @@ class FasterConvolutions(TorchFunctionMode):
         if func is not F.conv2d or len(args) != 7 or not all(isinstance(pair, tuple) for pair in args[3:6]):
             return func(*args, **kwargs or {})
         maps, weight, bias, *geometry = args
+        if (
+            weight.shape[2:] == (1, 1)
+            and max(geometry[0]) > 1
+            and weight.shape[1] < _LEAST_STRIDED
+            and not any(geometry[1])
+        ):
+            # oneDNN's own backward pass for this writes outside its memory.
+            return func(maps[..., :: geometry[0][0], :: geometry[0][1]], weight, bias, 1, *geometry[1:])
         if depthwise.suits(maps, weight, *geometry):
             result = depthwise.convolve(maps, weight, *geometry[:2])
         elif geometry == [(1, 1), (1, 1), (1, 1), 1] and winograd.gains() and (way := winograd.way(maps, weight)):

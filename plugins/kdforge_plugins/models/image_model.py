@@ -80,11 +80,15 @@ class ImageModel(Classifier):
         if rows == list(range(len(old.weight))):
             self.classes = classes
             return
+        before = self.net.state_dict()
         self.network.reset_classifier(count)
         if self.head:
             self.head[1] = nn.Linear(old.in_features, count)
             self.net.get_submodule(self.classifier_path).requires_grad_(False)
         if rows and self._ends_in_classifier:
+            # A library may renew the layers under the classifier too, which its rows depend on.
+            under = {key: value for key, value in before.items() if not key.startswith(f"{self.classifier_path}.")}
+            self.net.load_state_dict(under, strict=False)
             self.take_rows(old, rows)
         self.classes = classes
         self.lay_out()
@@ -102,7 +106,7 @@ class ImageModel(Classifier):
     @cached_property
     def stage_paths(self) -> dict[str, str]:
         """Stage names and their modules' paths. A network with fewer than four lacks the first ones."""
-        paths = (self.network.stages or anatomy.find_stages(self.network.trace()[0], self.input_form.size))[-4:]
+        paths = self.network.stage_paths()[-4:]
         return {f"stage{number}": path for number, path in enumerate(paths, start=5 - len(paths))}
 
     def forward(self, inputs: Tensor, wanted: Collection[str] = ()) -> Outputs:
@@ -117,7 +121,7 @@ class ImageModel(Classifier):
         paths = {name: self.stage_paths.get(name, name) for name in names if name != _MEANS}
         earlier = list(self.stage_paths.values())[:-1] if _MEANS in names else []  # the embedding stands for the last
         self._watch([*paths.values(), *earlier])
-        with faster_convolutions(pixels) if self.training else nullcontext():
+        with faster_convolutions(pixels) if self.training or torch.is_grad_enabled() else nullcontext():
             output = self.network.run(pixels if self.network.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
@@ -201,6 +205,8 @@ class ImageModel(Classifier):
 
     def exportable(self, wanted: Sequence[str]) -> nn.Module:
         model = copy.deepcopy(self).cpu().to(memory_format=torch.contiguous_format).requires_grad_(False)
+        if not self.quantised:  # whose ranges belong to the branches
+            model.network.merge_branches(keep=self.classifier_path)
         return _Exportable(model, wanted).eval()
 
     def module_at(self, path: str) -> nn.Module:

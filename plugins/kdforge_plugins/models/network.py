@@ -14,10 +14,10 @@ from safetensors.torch import load_model, save_model
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
-from kdforge import UserError
+from kdforge import ModelContext, UserError
 from kdforge_plugins.images.form import Fit, ImageForm, Interpolation
 from kdforge_plugins.models import anatomy
-from kdforge_plugins.models.weights import load_strictly, read_state, without_prefixes
+from kdforge_plugins.models.weights import Checkpointed, State, load_strictly
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 
@@ -35,9 +35,10 @@ class Network:
     has_head: bool = True
     takes_channels_last: bool = True
     capturable: bool = False
+    output: str | int | None = None
 
     def run(self, pixels: Tensor) -> Tensor:
-        output = anatomy.first_tensor(self.module(pixels))
+        output = anatomy.part_of(self.module(pixels), self.output)
         if output is None:
             raise UserError("the model returns no tensor.", "model")
         return output
@@ -46,11 +47,17 @@ class Network:
         return anatomy.as_map(tensor, self.form.size)
 
     def trace(self) -> tuple[list[anatomy.Call], Tensor]:
+        pixels = self.example()
+        with at_size(self.name, pixels.shape[1:]):
+            return anatomy.trace(self.module, lambda: self.run(pixels))
+
+    def stage_paths(self) -> list[str]:
+        return self.stages or anatomy.find_stages(self.trace()[0], self.form.size)
+
+    def example(self) -> Tensor:
         shape = (self.form.channels, *self.form.size)
         device = next(self.module.parameters(), torch.zeros(())).device
-        pixels = torch.linspace(-1, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
-        with at_size(self.name, shape):
-            return anatomy.trace(self.module, lambda: self.run(pixels))
+        return torch.linspace(-1, 1, torch.Size(shape).numel(), device=device).view(1, *shape)
 
     def runs_channels_last(self) -> bool:
         """Code that flattens its maps with `view` doesn't."""
@@ -80,14 +87,16 @@ class Network:
         )
         self.module.set_submodule(call.path, new.to(old.weight.device))
 
-    def load_checkpoint(self, path: Path) -> None:
-        state = without_prefixes(read_state(path), self.module)
+    def load_checkpoint(self, state: State, path: Path) -> None:
         head = self.classifier()
         weight = state.get(f"{head.path}.weight")
         self.has_head, self.trained, self.namings = weight is not None, True, []
         if weight is not None and len(weight) != head.result.shape[1]:
             self.reset_classifier(len(weight))
         load_strictly(self.module, state, path, optional="" if self.has_head else head.path)
+
+    def merge_branches(self, keep: str) -> None:
+        """For export, join what was apart only for training. The module at the path `keep` stays."""
 
     def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
         """Save the weights as the network's own library does. Returns what that library needs in `config.json`."""
@@ -100,10 +109,9 @@ class Network:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Family:
-    """A library of models. A teacher or a student is a family and a role together."""
+class Preprocessing:
+    """The keys that change how a model takes its images."""
 
-    weights: Annotated[Path | None, "a safetensors or PyTorch file, in place of the published weights"] = None
     size: Annotated[Side | tuple[Side, Side] | None, "a side, or [height, width]; unset: the weights' own"] = None
     crop_pct: Annotated[
         float | None, Field(gt=0, le=1), "the central share that evaluation keeps; unset: the weights' own"
@@ -112,19 +120,6 @@ class Family:
     mean: Annotated[tuple[float, ...] | None, "of each channel, from 0 to 1; unset: the weights' own"] = None
     std: Annotated[tuple[PositiveFloat, ...] | None, "unset: the weights' own"] = None
     channels: Annotated[Literal[1, 3], "1 for grey input"] = 3
-
-    def create(self, classes: int, saved: Path | None) -> Network:
-        """The network with its own classifier, or with one of `classes` outputs if it has none.
-
-        With `saved`, download nothing and give it `classes` outputs: its weights are about to be read from there.
-        """
-        raise NotImplementedError
-
-    def build(self, classes: int, saved: Path | None = None) -> Network:
-        network = self.create(max(classes, 1), saved)
-        if self.weights and not saved:
-            network.load_checkpoint(self.weights)
-        return network
 
     @property
     def shape(self) -> tuple[int, int] | None:
@@ -153,6 +148,24 @@ class Family:
         """Padding or squashing is chosen to keep the whole image, so then nothing is cropped unless asked."""
         whole = fit != form.fit and fit != "crop" and not self.crop_pct
         return replace(form, fit=fit, frame_aspect=aspect, crop_pct=1.0 if whole else form.crop_pct)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Family(Checkpointed, Preprocessing):
+    """A library of models. A teacher or a student is a family and a role together."""
+
+    def create(self, classes: int, saved: Path | None) -> Network:
+        """The network with its own classifier, or with one of `classes` outputs if it has none.
+
+        With `saved`, download nothing and give it `classes` outputs: its weights are about to be read from there.
+        """
+        raise NotImplementedError
+
+    def build(self, context: ModelContext) -> Network:
+        network = self.create(max(len(context.classes), 1), context.saved)
+        if self.weights and not context.saved:
+            network.load_checkpoint(self.state_for(network.module, context), self.weights)
+        return network
 
 
 def imagenet_namings() -> list[list[str]]:

@@ -25,7 +25,7 @@ class ImageStudent(Family, ImageModel):
     train_size: Annotated[Side | None, "the shorter side of its training views; unset: that of `size`"] = None
 
     def __post_init__(self, context: ModelContext) -> None:
-        network = self.build(len(context.classes), context.saved)
+        network = self.build(context)
         network.form = self.framed(network.form, self.fit or network.form.fit, network.form.frame_aspect)
         if self.train_size:
             _train_at(network, self.train_size)

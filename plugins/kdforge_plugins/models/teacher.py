@@ -38,7 +38,7 @@ class ImageAdapting(Adapting):
 @dataclass(eq=False, repr=False)
 class ImageTeacher(Family, ImageAdapting):
     def classifier(self, context: ModelContext) -> ImageModel:
-        network = self.build(len(context.classes))
+        network = self.build(context)
         if isinstance(frame := context.student_form, ImageForm):
             network.form = self.framed(network.form, frame.fit, frame.frame_aspect)
         return ImageModel(network, classes=None)

@@ -1,16 +1,20 @@
 """Models from timm."""
 
+import inspect
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import timm
+import torch
 from pydantic import AfterValidator
 from timm.data import infer_imagenet_subset
 from timm.models import get_pretrained_cfg, load_model_config_from_hf, split_model_name_tag
 from timm.models._hub import load_model_config_from_path
-from torch import Tensor
+from timm.utils import reparameterize_model
+from torch import Tensor, nn
 
 from kdforge import UserError, suggest
 from kdforge_plugins.images.form import TIMM_CROP_MODES, ImageForm
@@ -20,6 +24,7 @@ from kdforge_plugins.models.student import ImageStudent
 from kdforge_plugins.models.teacher import ImageTeacher
 
 _HUB, _LOCAL = "hf-hub:", "local-dir:"
+_MERGERS = ("fuse", "reparameterize", "switch_to_deploy")
 
 
 def _known(*families: str) -> AfterValidator:
@@ -51,9 +56,39 @@ class TimmNetwork(Network):
         channels_last = str(getattr(self.module, "output_fmt", "")).endswith("NHWC")
         return anatomy.as_map(tensor, self.form.size, channels_last, getattr(self.module, "num_prefix_tokens", None))
 
+    def stage_paths(self) -> list[str]:
+        """timm's list where its modules give maps, or else those that give what `forward_intermediates` does."""
+        calls, _ = self.trace()
+        maps = [(call.path, each) for call in calls if (each := self.as_map(call.result)).ndim == 4 and len(each) == 1]
+        if self.stages and set(self.stages[-4:]) <= dict(maps).keys():
+            return self.stages
+        module: Any = self.module
+        given = []
+        if self.stages and hasattr(module, "forward_intermediates"):
+            with torch.no_grad():
+                given = module.forward_intermediates(self.example(), intermediates_only=True)
+        found = [next((path for path, each in maps[::-1] if torch.equal(each, wanted)), "") for wanted in given]
+        return found if found and all(found) else anatomy.find_stages(calls, self.form.size)
+
     def reset_classifier(self, classes: int) -> None:
         module: Any = self.module
-        module.reset_classifier(classes)
+        # Some would drop their second head, which the saved student's architecture still has.
+        takes_it = "distillation" in inspect.signature(module.reset_classifier).parameters
+        module.reset_classifier(classes, **{"distillation": module.head.distillation} if takes_it else {})
+
+    def merge_branches(self, keep: str) -> None:
+        """Only if the outputs stay the same: timm's merging goes by sizes that pruning may have changed."""
+        apart = {name: child for name, child in self.module.named_children() if name != keep.partition(".")[0]}
+        if not any(hasattr(inner, way) for child in apart.values() for inner in child.modules() for way in _MERGERS):
+            return
+        before = self.trace()[1]
+        with suppress(AssertionError, RuntimeError, UserError):
+            for name, child in reparameterize_model(nn.ModuleDict(apart)).items():
+                self.module.set_submodule(name, child)
+            if (self.trace()[1] - before).norm() <= 1e-4 * before.norm():
+                return
+        for name, child in apart.items():
+            self.module.set_submodule(name, child)
 
     def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
         super().write(folder, classes)

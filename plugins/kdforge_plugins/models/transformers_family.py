@@ -1,19 +1,28 @@
 """Image models from Hugging Face transformers."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from torch import Tensor
 
-from kdforge import UserError
+from kdforge import ModelContext, UserError
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transformers, read_classifier, save_classifier
 from kdforge_plugins.models.network import Family, Network, downloading, imagenet_namings, read_config
 from kdforge_plugins.models.processor import form_of
 from kdforge_plugins.models.student import ImageStudent
 from kdforge_plugins.models.teacher import ImageTeacher
+
+_CENTRED = ("vit", "beit", "siglip", "mobilenet")  # whose published weights take pixels from -1 to 1
+
+
+def _usual_form(config: Any) -> ImageForm:
+    side = getattr(getattr(config, "vision_config", config), "image_size", 224)
+    form = ImageForm(size=(side, side) if isinstance(side, int) else tuple(side))
+    is_centred = config.model_type.startswith(_CENTRED) and config.model_type not in ("vit_mae", "vit_msn")
+    return replace(form, mean=(0.5,) * 3, std=(0.5,) * 3) if is_centred else form
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,6 +46,16 @@ class Transformers(Family):
     model: Annotated[str, "a name on the hub, or a folder from `save_pretrained`"]
     pretrained: Annotated[bool, "start from its weights"] = True
 
+    def build(self, context: ModelContext) -> Network:
+        self._assumed: ImageForm | None = None
+        network = super().build(context)
+        if self._assumed and not (self.mean and self.std):
+            context.console.warn(
+                f"{self.model} has no image processor, so it gets the mean {network.form.mean} and the deviation "
+                f"{network.form.std}. If it was trained with others, set `mean` and `std`."
+            )
+        return network
+
     def create(self, classes: int, saved: Path | None) -> Network:
         library = quiet_transformers()
         if self.channels != 3:
@@ -46,6 +65,9 @@ class Transformers(Family):
             config = library.AutoConfig.from_pretrained(saved or self.model, **SAFELY)
             if saved:
                 own, takes_bgr = ImageForm(**config.preprocessing), getattr(config, "takes_bgr", False)
+            elif Path(self.model).is_dir() and not any(Path(self.model).glob("*processor_config.json")):
+                own, takes_bgr = _usual_form(config), False
+                self._assumed = own
             else:
                 own, takes_bgr = form_of(library.AutoImageProcessor.from_pretrained(self.model, **SAFELY))
             module, has_head, namings = load_classifier(auto, self.model, config, download)

@@ -3,61 +3,149 @@
 import argparse
 import pickle
 import re
-from collections.abc import Mapping
+import zipfile
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from kdforge import UserError
+from kdforge import ModelContext, UserError, suggest
 from kdforge_plugins.datasets.rows import some
 
 State = dict[str, Tensor]
 
-_NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module", "weights")
-_WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.")
+_AVERAGED = ("state_dict_ema", "model_ema", "params_ema")  # which timm and BasicSR take first too
+_NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module", "weights", "params")
+_OF_TRAINING = re.compile(r"(?i)[^.]*(criterion|loss|metric)[^.]*\.|n_averaged$|(aux[12]|AuxLogits)\.")
+_NUMPY = (
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+_DEEPEST = 4
 
 
-def read_state(path: Path) -> State:
-    """The tensors in a safetensors or PyTorch file, out of the nesting and prefixes that training scripts add."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class Checkpointed:
+    weights: Annotated[Path | None, "a safetensors or PyTorch file to start from"] = None
+    weights_entry: Annotated[str | None, "the name in it that the weights lie under; unset: found"] = None
+
+    def state_for(self, network: nn.Module, context: ModelContext) -> State:
+        return read_state(self.weights, network, self.weights_entry, context) if self.weights else {}
+
+
+class _Inert:
+    """Stands in for any object beside the weights, so that none of its code is run."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _InertMapping:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+class _InertList:
+    def __new__(cls, *_: object) -> Any:
+        return []
+
+
+def _stand_in(name: str) -> tuple[type, str]:
+    """torch's reader fills only real dicts and lists."""
+    kind = name.rpartition(".")[2].lower()
+    if re.search("(dict|cfgnode|munch)$", kind):
+        return _InertMapping, name
+    return _InertList if kind in ("deque", "list") else _Inert, name
+
+
+def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
-            saved: Any = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+            if file.read(9)[8:] == b"{":
+                return load_file(path)
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else _NUMPY
+        allowed: list[Any] = [argparse.Namespace, *(_stand_in(name) for name in others if name != "argparse.Namespace")]
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is no plain checkpoint: it is damaged, or holds Python objects, and loading those could run code. "
             "Save model.state_dict() alone.",
             "weights",
         ) from error
-    except (OSError, EOFError, IndexError, KeyError, RuntimeError, ValueError, SafetensorError) as error:
+    except (OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
         raise UserError(f"can't read {path} as safetensors or a PyTorch state dict: {error!r}", "weights") from error
-    while isinstance(saved, Mapping) and (nest := next((n for n in _NESTS if isinstance(saved.get(n), Mapping)), None)):
-        saved = saved[nest]
-    state = (
-        {key: value for key, value in saved.items() if isinstance(value, Tensor)} if isinstance(saved, Mapping) else {}
-    )
-    if not state:
+
+
+def _flattened(saved: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Nesting is written as dots, so it is one more prefix."""
+    for key, value in saved.items() if isinstance(saved, Mapping) and depth < _DEEPEST else ():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        else:
+            yield from _flattened(value, f"{prefix}{key}.", depth + 1)
+
+
+def read_state(path: Path, network: nn.Module, entry: str | None, context: ModelContext) -> State:
+    """The tensors for `network`, out of the nesting and prefixes that training scripts add."""
+    saved, expected = _read(path), network.state_dict().keys()
+    if not (every := {re.sub(r"_orig_mod\.", "", key): value for key, value in _flattened(saved)}):
         found = f" Its keys are {some(map(str, saved))}." if isinstance(saved, Mapping) else ""
-        raise UserError(f"{path} holds no tensors at the top or under {', '.join(_NESTS)}.{found}", "weights")
+        advice = "Loading a whole pickled model could run code, so save model.state_dict() alone."
+        raise UserError(f"{path} holds no named tensors.{found} {advice}", "weights")
+    fitting = Counter(key[:at] for key in every for at in _starts(key) if key[at:] in expected)
+    whole = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
+    prefix = _chosen(whole, fitting, entry, path, context) if whole else _usual_nest(every)
+    state = {key.removeprefix(prefix): value for key, value in every.items() if key.startswith(prefix)}
+    state = {key: value for key, value in state.items() if key in expected or not _OF_TRAINING.match(key)}
+    left = {_branch(key, prefix) for key in every if not (key.startswith(prefix) and key[len(prefix) :] in state)}
+    if whole and (prefix or left):
+        taken = f'"{prefix[:-1]}"' if prefix else "the model's weights"
+        context.console.note(
+            f"Taking {taken} from {path.name}" + f", and leaving {some(sorted(left), 5)}" * bool(left) + "."
+        )
     return state
 
 
-def without_prefixes(state: State, network: nn.Module) -> State:
-    """Also drops a prefix that every key has and the network lacks, such as a Lightning module's "model."."""
-    expected = network.state_dict().keys()
-    if not state.keys() <= expected:
-        state = {_WRAPPERS.sub("", key): value for key, value in state.items()}
-    trimmed = state
-    while not trimmed.keys() & expected:
-        if len({key.partition(".")[0] for key in trimmed}) > 1 or not all("." in key for key in trimmed):
-            return state
-        trimmed = {key.partition(".")[2]: value for key, value in trimmed.items()}
-    return trimmed
+def _branch(key: str, prefix: str) -> str:
+    """The key as far as the first name in which it parts from the prefix."""
+    return next((key[: at - 1] for at in _starts(key)[1:] if not prefix.startswith(key[:at])), key)
+
+
+def _starts(key: str) -> list[int]:
+    return [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+
+
+def _usual_nest(every: State) -> str:
+    """Where nothing fits, the keys to list as unexpected."""
+    return next((f"{nest}." for nest in _NESTS if any(key.startswith(f"{nest}.") for key in every)), "")
+
+
+def _chosen(whole: list[str], fitting: Collection[str], entry: str | None, path: Path, context: ModelContext) -> str:
+    """Of the prefixes under which the network's keys are found."""
+    if entry is not None:
+        named = [prefix for prefix in sorted(fitting, key=len) if f".{entry}.".replace("..", ".") in f".{prefix}"]
+        if not named:
+            hint = suggest(entry, [prefix[:-1] for prefix in whole])
+            raise UserError(f'{path} holds no such weights under "{entry}". {hint}', "weights_entry")
+        return next((prefix for prefix in named if prefix in whole), named[0])
+    if len(whole) == 1:
+        return whole[0]
+    # A run that began before averaged weights were preferred has no such choice, and goes on with the plain ones.
+    nests = (*_AVERAGED, *_NESTS) if context.choose("averaged weights first", lambda: True) else _NESTS
+    usual = [prefix for prefix in whole if set(prefix.split(".")[:-1]) <= set(nests)]
+    if not usual:
+        names = some(f'"{prefix[:-1]}"' for prefix in whole)
+        raise UserError(f"{path} holds several such models: {names}. Name one here.", "weights_entry")
+    return min(usual, key=lambda prefix: [nests.index(name) for name in prefix.split(".")[:-1]] or [len(nests)])
 
 
 def load_strictly(network: nn.Module, state: State, path: Path, optional: str = "") -> None:

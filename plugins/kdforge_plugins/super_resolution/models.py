@@ -1,7 +1,6 @@
 """Super-resolution networks as teachers and students."""
 
 from dataclasses import KW_ONLY, InitVar, dataclass
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -10,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from kdforge import Adaptation, ModelContext, Teacher, UserError
 from kdforge_plugins.models.own_module import OwnModule
-from kdforge_plugins.models.weights import load_strictly, read_state, without_prefixes
+from kdforge_plugins.models.weights import Checkpointed, load_strictly
 from kdforge_plugins.super_resolution.edsr import Edsr
 from kdforge_plugins.super_resolution.enlarger import Enlarger, Network
 from kdforge_plugins.super_resolution.fidelity import psnr
@@ -23,9 +22,7 @@ Depth = Annotated[int, Field(ge=1, le=256), "residual blocks"]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Family:
-    weights: Annotated[Path | None, "a safetensors or PyTorch file to start from"] = None
-
+class Family(Checkpointed):
     def create(self, scale: int) -> Network:
         raise NotImplementedError
 
@@ -34,7 +31,7 @@ class Family:
             raise UserError('enlarges pictures, so it needs data with a scale, such as use = "photographs".', "use")
         network = self.create(context.facts["scale"])
         if self.weights and not context.saved:
-            load_strictly(network.module, without_prefixes(read_state(self.weights), network.module), self.weights)
+            load_strictly(network.module, self.state_for(network.module, context), self.weights)
         return network
 
 

@@ -52,6 +52,8 @@ class Ranking:
                 for link, channels in group:
                     if student.head and link.target.module is _own_classifier(student):
                         graph.get_pruner_of_module(student.head[0]).prune_in_channels(student.head[0], channels)
+                    if isinstance(link.target.module, nn.Conv2d) and graph.is_out_channel_pruning_fn(link.handler):
+                        _prune_gains(link.target.module, channels)
                 group.prune()
 
 
@@ -73,13 +75,35 @@ def _graph(student: ImageModel) -> Any:
 
 def _groups(student: ImageModel) -> dict[str, Any]:
     """By the path of the convolution that leads each. Grouped convolutions tie channels, and are left whole."""
-    paths = {module: path for path, module in student.net.named_modules()}
-    every = _graph(student).get_all_groups([_own_classifier(student)], (nn.Conv2d,))
-    return {
-        paths[group[0].dep.target.module]: group
-        for group in every
-        if not any(1 < getattr(link.target.module, "groups", 1) < link.target.module.in_channels for link, _ in group)
-    }
+    paths, graph = {module: path for path, module in student.net.named_modules()}, _graph(student)
+
+    def led_by(root: Any, channels: Iterable[int]) -> Any:
+        return graph.get_pruning_group(root, graph.get_pruner_of_module(root).prune_out_channels, list(channels))
+
+    def can_lead(module: Any) -> bool:
+        """Not if one of its channels takes others of its own along, as where maps are joined to their own copies."""
+        if not (isinstance(module, nn.Conv2d) and module.groups == 1):
+            return False
+        return {at for link, channels in led_by(module, [0]) if link.target.module is module for at in channels} == {0}
+
+    groups = {}
+    for group in list(graph.get_all_groups([_own_classifier(student)], (nn.Conv2d,))):
+        makers = (link.target.module for link, _ in group if graph.is_out_channel_pruning_fn(link.handler))
+        is_tied = any(
+            1 < getattr(link.target.module, "groups", 1) < link.target.module.in_channels for link, _ in group
+        )
+        if not is_tied and (root := next(filter(can_lead, makers), None)):
+            is_first = root is group[0].dep.target.module
+            groups[paths[root]] = group if is_first else led_by(root, range(root.out_channels))
+    return groups
+
+
+def _prune_gains(convolution: nn.Conv2d, channels: list[int]) -> None:
+    """torch-pruning knows only a convolution's weight and bias."""
+    kept = [channel for channel in range(convolution.out_channels) if channel not in channels]
+    for name, parameter in list(convolution.named_parameters(recurse=False)):
+        if name not in ("weight", "bias") and parameter.shape[:1] == (convolution.out_channels,):
+            setattr(convolution, name, nn.Parameter(parameter.detach()[kept], parameter.requires_grad))
 
 
 def _readers(group: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import torch
@@ -51,20 +52,19 @@ def prune(
 
     def pruned(share: float) -> ImageModel:
         model = copy.deepcopy(student)
-        ranking.remove(model, share)
+        with _refusing(student):
+            ranking.remove(model, share)
+            model.network.trace()
+        model._seen.clear()
         return model
 
     def measured(model: ImageModel) -> float:
         return context.runtime_ms(model, int8) if latency_ms else context.cost(model)["multiply_adds"] / whole
 
-    try:
+    with _refusing(student):
         ranking = Ranking(student, context.batches(1 if context.trial else _RANKING_BATCHES), multiple)
-        smallest = pruned(1)
-        context.cost(smallest)
-    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-        raise UserError(f"can't remove channels from {student.name} ({type(error).__name__}: {error}).") from error
     key, unit, goal = ("latency_ms", " ms", latency_ms) if latency_ms else ("multiply_adds", "", multiply_adds or 0)
-    if (best := measured(smallest)) > goal:
+    if (best := measured(pruned(1))) > goal:
         raise UserError(
             f"{goal:g}{unit} can't be met: the smallest that pruning makes this student is {best:.3g}{unit}.", key
         )
@@ -80,6 +80,15 @@ def prune(
         f"Pruned to {kept:.1%} of the multiply-adds" + (f", at {reached:.3g} ms" if latency_ms else "")
     )
     return {path: layout for path, layout in _layout(student).items() if layout != before[path]}
+
+
+@contextmanager
+def _refusing(student: ImageModel) -> Iterator[None]:
+    """torch-pruning, and a model whose channels no longer fit, may fail in any way."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"can't remove channels from {student.name} ({type(error).__name__}: {error}).") from error
 
 
 def _least_share(
