@@ -5,7 +5,6 @@ a few minutes. `--tiny` shrinks it until a CPU takes seconds, which shows only t
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -35,7 +35,7 @@ from common import (
 from overhead import bare_loop, in_memory, in_turns
 
 import kdforge
-from kdforge.run_folder.record import read_log
+from kdforge.run_folder.record import read_json, read_log
 from kdforge.training.loop import StageRun
 
 PARTS = ("loops", "syncs", "torchdistill", "objective")
@@ -54,8 +54,10 @@ class Benchmark:
         loader = torch.utils.data.DataLoader(
             tuned_images(self.data / "train", self.size), shuffle=True, drop_last=True, **tuned_loading()
         )
-        for student in (STUDENT, "mobilenetv4_conv_small")[: 1 if self.is_tiny else 2]:
+        students = [STUDENT, "mobilenetv4_conv_small"]
+        for student, graphs in list(product(students, (False, True)))[: 1 if self.is_tiny else None]:
             keys = self.keys | {"augment.views": 1, "student.use": "timm", "student.model": student}
+            keys["train.cuda_graphs"] = graphs
             bare = bare_loop(student)
             rival = partial(bare, in_memory(self.size, self.images))
             ours, theirs = in_turns(self.recipe, keys, rival, *((1, 1) if self.is_tiny else (3, 2)))
@@ -64,7 +66,11 @@ class Benchmark:
                 for _ in range(2)
             )
             print_row(
-                student.partition(".")[0], f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.0%}", f"{on_files:,.0f}"
+                student.partition(".")[0] + ", with graphs" * graphs,
+                f"{ours:,.0f}",
+                f"{theirs:,.0f}",
+                f"{ours / theirs:.0%}",
+                f"{on_files:,.0f}",
             )
 
     def syncs(self) -> None:
@@ -96,12 +102,12 @@ class Benchmark:
         theirs = float(
             timed(sys.executable, script, self.data, self.size, "tuned", steps, self.size).output.split()[-1]
         )
-        seconds = self._run("whole", self.root / "empty", {})
-        ours = self.images * self.epochs / seconds
-        print_header("Work", "kdforge", "Its time", "Tuned torchdistill", "Ratio (target 3)")
-        cells = f"{ours:,.0f}", f"{seconds:.0f} s", f"{theirs:,.0f}", f"{ours / theirs:.2f}x"
-        print_row(f"{self.epochs} epochs, 8 views", *cells)
-        print("\nIts seconds:", json.loads((self.root / "whole/result.json").read_text())["timings"])
+        print_header("Work", "kdforge", "Its time", "Tuned torchdistill", "Ratio (target 3)", "Its seconds")
+        for graphs in ("false", "true")[: 1 if self.is_tiny else None]:
+            seconds = self._run(graphs, self.root / f"empty {graphs}", {"train.cuda_graphs": graphs})
+            ours, result = self.images * self.epochs / seconds, read_json(self.root / graphs / "result.json")
+            cells = f"{ours:,.0f}", f"{seconds:.0f} s", f"{theirs:,.0f}", f"{ours / theirs:.2f}x", result["timings"]
+            print_row(f"{self.epochs} epochs, 8 views, cuda_graphs = {graphs}", *cells)
 
     def objective(self) -> None:
         """Each loss at each of the first steps, in float32, here and with the GPU hidden."""
@@ -124,7 +130,7 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=PARTS, help="by default all")
-    parser.add_argument("--images", type=int, default=12_800, help="training images, a multiple of 64")
+    parser.add_argument("--images", type=int, default=6400, help="training images, a multiple of 64")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     images = 64 if arguments.tiny else arguments.images

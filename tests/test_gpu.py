@@ -80,7 +80,7 @@ def test_graphs_learn_what_plain_steps_do(images, replays, precision):
     losses = {name: {} for name in LOSSES if name != "crd"}
     settings = SGD | {"epochs": 6, "precision": precision, "ema": 0.9}
     tables = recipe(images, student=custom("noisy"), loss=losses, augment={"views": 2, "mixup": 1}, train=settings)
-    plain = kdforge.run(tables).folder
+    plain = kdforge.run(tables, set={"train.cuda_graphs": "auto"}).folder
     assert not replays  # a user's own network may depend on Python's state
     replayed = kdforge.run(tables, set=["train.cuda_graphs=true"]).folder
     assert len(replays) == 24 - 3 * 3
@@ -88,11 +88,11 @@ def test_graphs_learn_what_plain_steps_do(images, replays, precision):
 
 
 @pytest.mark.gpu
-def test_graphs_are_the_default_only_where_all_parts_allow_them(images, replays):
+def test_graphs_are_automatic_only_where_all_parts_allow_them(images, replays):
     student = {"use": "timm", "model": "test_efficientnet", "pretrained": False, "size": 32}
     ramp = {"hkd": {"temperature": {"start": 4, "end": 1}}}
     for losses, expected in (({"crd": {}}, 0), (ramp, 0), ({"ce": {}, "hint": {"features": ["embedding"]}}, 5)):
-        kdforge.run(recipe(images, student=student, loss=losses))
+        kdforge.run(recipe(images, student=student, loss=losses, train={"cuda_graphs": "auto"}))
         assert len(replays) == expected
 
 

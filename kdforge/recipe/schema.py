@@ -55,7 +55,7 @@ class Train:
     log_every: Annotated[PositiveInt, "steps between rows of `metrics.jsonl`"] = 50
     checkpoint_seconds: Annotated[NonNegativeFloat, "longest time between checkpoints"] = 600.0
     compile: Annotated[bool, "compile the student with `torch.compile`"] = False
-    cuda_graphs: Annotated[bool | None, "replay steps on a GPU; unset: where the student and losses allow it"] = None
+    cuda_graphs: Annotated[bool | Literal["auto"], "replay steps on a GPU; `auto`: if every part allows it"] = False
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "`auto`: reduced only where native"] = "auto"
     workers: Annotated[int | None, Field(ge=0, le=256), "loader processes; unset: none on a CPU, up to 8 a GPU"] = None
 

@@ -57,7 +57,7 @@ class Step:
             self._plain.compile(dynamic=False)
         self._shared = hardware.accelerator.prepare_model(self._plain, device_placement=False)
         wanted = settings.cuda_graphs
-        if wanted is None:
+        if wanted == "auto":
             wanted = student.capturable and objective.is_capturable and not settings.compile
         is_possible = hardware.device.type == "cuda" and hardware.world == 1 and not settings.micro_batch
         self.graphs = Graphs(self.optimizer.parameters, hardware.device) if wanted and is_possible else None

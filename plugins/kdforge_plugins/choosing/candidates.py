@@ -48,15 +48,20 @@ def is_run(name: str) -> bool:
     return any(Path(name, inner, "kdforge.json").is_file() for inner in ("", "student"))
 
 
-def teachers(small: bool, pinned: str | None) -> list[Candidate]:
-    """The likeliest best comes first. What a model was pretrained on matters more than its size."""
-    sides = (128, 160) if small else (224, 160)
+def teachers(small: bool, on_gpu: bool, pinned: str | None) -> list[Candidate]:
+    """The likeliest best comes first. What a model was pretrained on matters more than its size.
+
+    On photographs a teacher takes twice as long at 224 px as at 160, and its student is no better for it.
+    """
+    sides = (128, 160) if small else (224, 160) if on_gpu or pinned else (160,)
     if pinned:  # at its own size as well, which may be the only one that it takes
         resized = [] if is_run(pinned) else [Candidate(pinned, {"size": side}) for side in sides]
         return [*resized, Candidate(pinned)]
     listed = [Candidate(_CONVNEXT, {"size": side}) for side in sides]
-    listed += [Candidate(_DINOV2, {"size": 112 if small else 224}), Candidate(IMAGENET_TEACHER, {"size": sides[0]})]
-    return listed + ([Candidate(_SIGLIP, {"size": 224})] if importlib.util.find_spec("transformers") else [])
+    patched = 112 if small else 14 * round(sides[0] / 14)
+    listed += [Candidate(_DINOV2, {"size": patched}), Candidate(IMAGENET_TEACHER, {"size": sides[0]})]
+    siglip = Candidate(_SIGLIP, {"size": 224 if small else sides[0]})
+    return listed + ([siglip] if importlib.util.find_spec("transformers") else [])
 
 
 def students(size: int | list[int], options: dict[str, Any], pinned: str | None) -> list[Candidate]:

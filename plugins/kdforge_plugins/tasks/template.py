@@ -51,7 +51,8 @@ def recipe_for(
 
     small, labelled = min(width, height) <= _SMALL_SIDE, bool(len(counts))
     budget = Budget(len(train), 64 if len(train) >= 256 else 32, hardware, small)
-    teachers, students = _teachers(small, labelled, teacher), _students(width, height, hardware, student)
+    teachers = _teachers(small, hardware["device"] == "cuda", labelled, teacher)
+    students = _students(width, height, hardware, student)
     pinned = {role for role, name in (("teacher", teacher), ("student", student)) if name}
     plan = plan_for(data, teachers, students, pinned, budget, console)
     time = f", in about {max(1, round(plan.seconds / 60))} min here" if plan.seconds else ""
@@ -99,11 +100,12 @@ def _is_skewed(counts: np.ndarray) -> bool:
     return bool(len(counts) and counts.max() >= _SKEW * counts.min())
 
 
-def _teachers(small: bool, labelled: bool, pinned: str) -> list[Candidate]:
+def _teachers(small: bool, on_gpu: bool, labelled: bool, pinned: str) -> list[Candidate]:
     if not labelled:
-        listed = candidates.teachers(small, pinned or IMAGENET_TEACHER)
+        listed = candidates.teachers(small, on_gpu, pinned or IMAGENET_TEACHER)
         return [each.with_options(adapt="none") for each in listed]
-    return [each.with_options(probe="stages") if small else each for each in candidates.teachers(small, pinned)]
+    listed = candidates.teachers(small, on_gpu, pinned)
+    return [each.with_options(probe="stages") if small else each for each in listed]
 
 
 def _students(width: int, height: int, hardware: dict[str, Any], pinned: str) -> list[Candidate]:
