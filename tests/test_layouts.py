@@ -268,3 +268,9 @@ def test_two_more_columns_of_text_need_a_key():
     write("train.jsonl", [json.dumps(row | {"why": f"since {row['id']} is so"}) for row in questions("", 20)])
     with pytest.raises(UserError, match='pair_column: "passage", "why"'):
         dataset("d")
+
+
+def test_a_sample_submission_is_no_table_of_labels():
+    fill(*(f"train/{name}" for name in PETS), "test")
+    write("sampleSubmission.csv", ["id,label", *(f"test/{n}.png,{PETS[n % 2]}" for n in range(4))])
+    assert_pets(dataset("d"), 12)

@@ -16,7 +16,7 @@ Names = Mapping[str, Sequence[Sequence[str]]]
 """For each role, the usual column names. One from an earlier tuple wins; two from the same one are ambiguous."""
 
 COMMON_NAMES: Names = {
-    "label": (("label", "labels", "class", "classname", "category", "target"),),
+    "label": (("label", "labels", "class", "classname", "category", "target"), ("classid", "labelid", "categoryid")),
     "split": (("split", "subset", "set", "partition"),),
     "group": (("group", "groupid"),),
 }
@@ -49,7 +49,7 @@ class Reader:
         for table in tables:
             by_split[self.split_of(table, path)].append(table)
         if "train" not in by_split and None in by_split:
-            by_split["train"] = [table for table in by_split[None] if not _is_submission(table)] or by_split[None]
+            by_split["train"] = by_split[None]
         chosen = []
         for split in filter(None, by_split):
             named = [table for table in by_split[split] if table.stem.lower() in self.splits] or by_split[split]
@@ -113,11 +113,13 @@ class Reader:
         lacks_labels = needs_labels and columns["label"] is None and self.options.label_column is None and unknown
         if columns[sample] is None or lacks_labels:
             role = sample if columns[sample] is None else "label"
-            raise UserError(
-                f"can't tell which column of {sheet.path} holds the {role}s. Name it here. The header must be "
-                f"the first row, which has {some(map(repr, sheet.header))}.",
-                f"{role}_column",
-            )
+            hint = f"The header must be the first row, which has {some(map(repr, sheet.header))}."
+            if sheet.is_headerless:
+                hint = (
+                    f'Its columns are "1" to "{len(sheet.header)}", and begin with {some(map(repr, sheet.rows[0][1]))}.'
+                )
+            cause = f"can't tell which column of {sheet.path} holds the {role}s."
+            raise UserError(f"{cause} Name it here. {hint}", f"{role}_column")
         return columns
 
     def column(self, sheet: Sheet, role: str, needs_labels: bool) -> int | None:
@@ -151,11 +153,12 @@ def tables_at(path: Path, endings: Sequence[str]) -> list[Path]:
     if path.is_file():
         return [path]
     files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in endings and file.is_file())
-    return [file for file in files if not is_litter(file.name) and not is_predictions(file)]
+    return [file for file in files if not is_litter(file.name) and not (is_predictions(file) or is_submission(file))]
 
 
-def _is_submission(table: Path) -> bool:
-    return "submission" in table.stem.lower()
+def is_submission(table: Path) -> bool:
+    """A competition's sample of answers, whose labels mean nothing."""
+    return "samplesubmission" in plain_name(table.stem)
 
 
 def is_predictions(path: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kdforge import UserError
-from kdforge_plugins.datasets.columns import is_predictions
+from kdforge_plugins.datasets.columns import is_predictions, is_submission
 from kdforge_plugins.datasets.files import PICTURE_ENDINGS, is_litter
 from kdforge_plugins.datasets.layout import Place, layout_of
 from kdforge_plugins.datasets.locate import Locator
@@ -32,7 +32,11 @@ def side_files(root: Path) -> list[Path]:
 
     def files(listed: list[Path]) -> list[Path]:
         own = [file for file in listed if file.suffix.lower() in (*ENDINGS, ".txt", *_OTHER_FORMATS) and file.is_file()]
-        return [file for file in own if not is_predictions(file)] if len(own) <= _MOST_IN_FOLDER else []
+        return (
+            [file for file in own if not (is_predictions(file) or is_submission(file))]
+            if len(own) <= _MOST_IN_FOLDER
+            else []
+        )
 
     found, folders = [], [root]
     for depth in range(3):

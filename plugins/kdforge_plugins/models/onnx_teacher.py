@@ -61,7 +61,8 @@ class OnnxModel(Classifier):
         flat: dict[str, Any] = {key: _pooled(maps.pop(key)) for key in ("logits", "embedding") if key in maps}
         if self._gives_odds:
             flat["logits"] = flat["logits"].clamp(min=1e-30).log()
-        return Outputs(**{"embedding": flat.get("logits")} | flat, features=maps)
+        flat.setdefault("embedding", flat.get("logits"))
+        return Outputs(**flat, features=maps)
 
     def _fed(self, pixels: np.ndarray) -> np.ndarray:
         form, dtype = self.input_form, self._graph.dtype

@@ -62,11 +62,10 @@ class TimmNetwork(Network):
         maps = [(call.path, each) for call in calls if (each := self.as_map(call.result)).ndim == 4 and len(each) == 1]
         if self.stages and set(self.stages[-4:]) <= dict(maps).keys():
             return self.stages
-        module: Any = self.module
         given = []
-        if self.stages and hasattr(module, "forward_intermediates"):
+        if self.stages and (intermediates := getattr(self.module, "forward_intermediates", None)):
             with torch.no_grad():
-                given = module.forward_intermediates(self.example(), intermediates_only=True)
+                given = intermediates(self.example(), intermediates_only=True)
         found = [next((path for path, each in maps[::-1] if torch.equal(each, wanted)), "") for wanted in given]
         return found if found and all(found) else anatomy.find_stages(calls, self.form.size)
 
