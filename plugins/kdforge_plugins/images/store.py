@@ -27,7 +27,7 @@ from kdforge_plugins.images.threads import mapped
 
 VERSION = 1  # of stored pixels: raise it whenever a sizing would keep others
 _SHARD_BYTES, _CHUNK = 64_000_000, 128
-_SPARE_DISK_BYTES = 5e9  # left for the teacher's outputs and the checkpoints
+_DISK_SHARE = 0.5  # of what is free; the rest is for the teacher's outputs and the checkpoints
 _PARTS = ("contents", "shapes", "pixels")
 
 
@@ -113,7 +113,7 @@ class PixelStore:
         sizes, why_not = dict.fromkeys(folders, 0), ""
         try:
             cache.mkdir(parents=True, exist_ok=True)
-            room = min(budget, shutil.disk_usage(cache).free - _SPARE_DISK_BYTES)
+            room = min(budget, shutil.disk_usage(cache).free * _DISK_SHARE)
             reason = f"data.cache_gb is {self.budget_gb:g}" if room == budget else f"the disk at {cache} is nearly full"
             for sizing, content, pixels in decoded:
                 if (room := room - pixels.nbytes) < 0:
