@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from kdforge.parts.panel import Panel as Panel
     from kdforge.parts.panel import Picture as Picture
     from kdforge.parts.panel import Reporter as Reporter
+    from kdforge.parts.state import load_state as load_state
     from kdforge.parts.task import Calibration as Calibration
     from kdforge.parts.task import Task as Task
     from kdforge.parts.transform import TransformContext as TransformContext
@@ -71,6 +72,7 @@ _NAMES_BY_MODULE = {
     "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
     "parts.outputs": ["Outputs", "Targets"],
     "parts.panel": ["Panel", "Picture", "Reporter"],
+    "parts.state": ["load_state"],
     "parts.task": ["Calibration", "Task"],
     "parts.transform": ["TransformContext"],
     "recipe.build": ["build_model"],

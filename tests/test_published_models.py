@@ -14,7 +14,7 @@ import transformers
 
 import kdforge
 import nets
-from helpers import KDFORGE, custom, job_of, recipe, saved, supervised, weights
+from helpers import KDFORGE, custom, job_of, recipe, saved, stop_at, supervised, weights
 from kdforge import UserError
 
 
@@ -156,3 +156,11 @@ def test_students_with_class_tokens_and_two_heads(images, model):
     student = {"use": "timm", "model": model, "pretrained": False, "size": 32}
     result = kdforge.run(recipe(images, student=student, loss={"ce": {}, "hint": {}}, train={"max_steps": 1}))
     assert len(kdforge.load(result.folder).predict(images / "val")) == 23
+
+
+@pytest.mark.parametrize("model", ["mnasnet0_5", "squeezenet1_1"])
+def test_torchvisions_students_resume_and_load(images, model):
+    student = {"use": "torchvision", "model": model, "pretrained": False, "size": 32}
+    stop_at(2, supervised(images, student=student, train={"epochs": 1, "ema": 0.5}))
+    folder = kdforge.resume("out").folder
+    torch.testing.assert_close(dict(kdforge.load(folder).student.net.cpu().state_dict()), weights(folder))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kdforge.console import Meter
 from kdforge.errors import Diverged, Interrupted
+from kdforge.parts.state import load_state
 from kdforge.recipe.schema import Stage
 from kdforge.run_folder.checkpoints import Tensors
 from kdforge.run_folder.folder import RunFolder
@@ -158,7 +159,7 @@ class StageRun:
         self._finish_saving()
         self.learned |= self.step.objective.state_dict()
         if weights := self.best or self.average:
-            job.student.load_state_dict(weights)
+            load_state(job.student, weights)
 
     def _epochs(self, meter: Meter) -> None:
         job, at, gap = self.job, self.at, min(self.settings.checkpoint_seconds, _CHECKPOINT_GAP_SECONDS)
@@ -299,7 +300,7 @@ class StageRun:
         self.saved_at, self.saved_step = time.monotonic(), self.at.step
 
     def _restore(self, tensors: Tensors) -> None:
-        self.job.student.load_state_dict(tensors["student"])
+        load_state(self.job.student, tensors["student"])
         self.step.optimizer.load_state_dict(tensors.get("optimizer", {}))
         self.step.scaler.load_state_dict(self.at.scaler)
         self.best = _copied(tensors.get("best", {}))
@@ -316,7 +317,7 @@ def _wearing(student: torch.nn.Module, weights: dict[str, Tensor]) -> Iterator[N
     """The student with other weights for a while, if any are given."""
     own = _copied(student.state_dict()) if weights else {}
     try:
-        student.load_state_dict(weights, strict=False)
+        load_state(student, weights, strict=False)
         yield
     finally:
-        student.load_state_dict(own, strict=False)
+        load_state(student, own, strict=False)

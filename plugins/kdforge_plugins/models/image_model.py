@@ -16,7 +16,7 @@ from safetensors.torch import load_model, save_model
 from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import Tensor, nn
 
-from kdforge import Outputs, Split, UserError, suggest
+from kdforge import Outputs, Split, UserError, load_state, suggest
 from kdforge_plugins.images.form import ImageForm
 from kdforge_plugins.models import anatomy, folding
 from kdforge_plugins.models.classifier import Classifier
@@ -88,7 +88,7 @@ class ImageModel(Classifier):
         if rows and self._ends_in_classifier:
             # A library may renew the layers under the classifier too, which its rows depend on.
             under = {key: value for key, value in before.items() if not key.startswith(f"{self.classifier_path}.")}
-            self.net.load_state_dict(under, strict=False)
+            load_state(self.net, under, strict=False)
             self.take_rows(old, rows)
         self.classes = classes
         self.lay_out()

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, save_model
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
-from kdforge import ModelContext, UserError
+from kdforge import ModelContext, UserError, load_state
 from kdforge_plugins.images.form import Fit, ImageForm, Interpolation
 from kdforge_plugins.models import anatomy
 from kdforge_plugins.models.weights import Checkpointed, State, load_strictly
@@ -105,7 +105,10 @@ class Network:
         return {}
 
     def read(self, folder: Path) -> None:
-        load_model(self.module, folder / "model.safetensors")
+        saved, own = load_file(folder / "model.safetensors"), self.module.state_dict()
+        kept = {own[key].data_ptr() for key in saved if key in own}
+        tied = {key: value for key, value in own.items() if key not in saved and value.data_ptr() in kept}
+        load_state(self.module, tied | saved)  # a file holds tied weights once
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -65,7 +65,10 @@ class Torchvision(Family):
             module.aux_logits, module.AuxLogits = False, None
         if self.channels == 1:
             grey_stem(module)
-        return Network(module, self.model, form, imagenet_namings() if download else [], download, capturable=True)
+        network = Network(module, self.model, form, imagenet_namings() if download else [], download, capturable=True)
+        if saved:  # as it was for training, where the classifier always gets a bias
+            network.reset_classifier(classes)
+        return network
 
 
 @dataclass(eq=False, repr=False)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from kdforge import ModelContext, UserError, suggest
+from kdforge import ModelContext, UserError, load_state, suggest
 from kdforge_plugins.datasets.rows import some
 
 State = dict[str, Tensor]
@@ -165,4 +165,4 @@ def load_strictly(network: nn.Module, state: State, path: Path, optional: str = 
     }
     if listing := "".join(f"\n  {kind}: {some(keys, 20)}" for kind, keys in faults.items() if keys):
         raise UserError(f"{path} doesn't fit this model. Check `model` and `size`.{listing}", "weights")
-    network.load_state_dict(state, strict=False)
+    load_state(network, state, strict=False)
