@@ -1,6 +1,6 @@
 """Epochs on stored outputs, against a bare PyTorch loop that trains the student on tensors already in memory.
 
-The two take turns in one process, so that both get the same allocator and the same noise. kdforge's turn includes
+The two take turns in one process, so that both get the same allocator, convolutions and noise. kdforge's turn includes
 loading its views, four losses, logging, and the checkpoints that fall due. Argument: the images, a multiple of 64.
 """
 
@@ -20,6 +20,7 @@ from common import DEVICE, NATIVE_BF16, STUDENT, hardware, print_header, print_r
 
 import kdforge
 from kdforge.training.loop import StageRun
+from kdforge_plugins.models.convolutions import faster_convolutions
 
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
@@ -33,7 +34,7 @@ def bare_loop(student: str = STUDENT) -> Callable[[Batches], float]:
         count, started = 0, time.perf_counter()
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             for images, labels in batches:
-                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=NATIVE_BF16):
+                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=NATIVE_BF16), faster_convolutions(images):
                     loss = torch.nn.functional.cross_entropy(model(images), labels)
                 loss.backward()
                 optimizer.step()
