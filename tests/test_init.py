@@ -71,7 +71,7 @@ def test_it_fits_unlabelled_oblong_images_and_takes_data_keys(tmp_path, capsys):
 def test_it_takes_the_teacher_that_probes_best_among_those_on_disk(images, capsys, monkeypatch):
     blind, sighted = model_on_disk("blind", is_blind=True), model_on_disk("sighted")
     listed = [Candidate(name, {"size": 32}) for name in ("resnet18.a1_in1k", blind, sighted)]
-    monkeypatch.setattr(candidates, "teachers", lambda small, pinned: listed)
+    monkeypatch.setattr(candidates, "teachers", lambda *_: listed)
     monkeypatch.setenv("COLUMNS", "250")
     said = output(capsys, "init", images, "--student", sighted).splitlines()
     absent, weak, chosen = (next(row for row in said if row.startswith(each.name)) for each in listed)

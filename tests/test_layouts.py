@@ -274,3 +274,11 @@ def test_a_sample_submission_is_no_table_of_labels():
     fill(*(f"train/{name}" for name in PETS), "test")
     write("sampleSubmission.csv", ["id,label", *(f"test/{n}.png,{PETS[n % 2]}" for n in range(4))])
     assert_pets(dataset("d"), 12)
+
+
+@pytest.mark.parametrize("key", ["class_level", "exclude", "encoding", "separator"])
+def test_a_key_of_the_wrong_type_is_named(key):
+    fill(*PETS)
+    write("t.csv", ["path,batch", *(f"cat/{n}.png,{n % 2}" for n in range(4))])
+    with pytest.raises(UserError, match=r"data\.(use|" + key + ")"):
+        dataset("d", **{key: 0.5})

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kdforge.console import Console
+from kdforge.errors import UserError
 from kdforge.files import digest
 from kdforge.parts.hashes import SampleHashes
 from kdforge.parts.outputs import Targets
@@ -177,8 +179,10 @@ class Dataset(ABC):
 
     @classmethod
     def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
-        """More than `fits` can say. `options` are the keys that the user gave, not yet validated."""
-        return Reading(cls.fits(path))
+        """More than `fits` can say. `options` are those of its keys that the user gave."""
+        with suppress(UserError):  # such as a missing library, which stops only the recipes that name this data set
+            return Reading(cls.fits(path))
+        return Reading(0)
 
     def contents(self) -> dict[str, str]:
         """Named hashes of all that a run learns from, so that a resume can say what has changed."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdforge.errors import UserError
+from kdforge.recipe.options import options_of, validate
 from kdforge.registry.registry import Registry
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ def recognise(registry: Registry, path: Path, task: str | None, options: Mapping
     for name in registry.names("dataset"):
         with suppress(UserError):  # a broken plugin stops only the recipes that name it
             datasets[name] = registry.find("dataset", name).load()
-    readings = {name: each.reading(path, options) for name, each in datasets.items() if task in (None, each.task)}
+    readings = {
+        name: each.reading(path, _valid(each, options)) for name, each in datasets.items() if task in (None, each.task)
+    }
     if not (fit := max((reading.fit for reading in readings.values()), default=0)):
         raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")
     best = {name: reading for name, reading in readings.items() if reading.fit == fit}
@@ -31,6 +34,15 @@ def recognise(registry: Registry, path: Path, task: str | None, options: Mapping
         return options["use"]
     found = "can be read in more than one way" if explaining else "holds files that no data set can explain"
     raise UserError(f"{path} {found}. Choose here:{''.join(_line(name, best[name]) for name in best)}", "use")
+
+
+def _valid(dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that is wrong is reported once the data set is known."""
+    valid, known = dict[str, Any](), frozenset(options_of(dataset))
+    for key in known & options.keys():
+        with suppress(UserError):
+            valid |= validate(dataset, {key: options[key]}, skip=known - {key})
+    return valid
 
 
 def _line(name: str, reading: Reading) -> str:

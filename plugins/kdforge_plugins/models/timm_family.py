@@ -63,7 +63,8 @@ class TimmNetwork(Network):
         if self.stages and set(self.stages[-4:]) <= dict(maps).keys():
             return self.stages
         given = []
-        if self.stages and (intermediates := getattr(self.module, "forward_intermediates", None)):
+        intermediates: Any = getattr(self.module, "forward_intermediates", None)
+        if self.stages and intermediates:
             with torch.no_grad():
                 given = intermediates(self.example(), intermediates_only=True)
         found = [next((path for path, each in maps[::-1] if torch.equal(each, wanted)), "") for wanted in given]
