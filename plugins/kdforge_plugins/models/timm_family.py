@@ -83,7 +83,7 @@ class TimmNetwork(Network):
             return
         before = self.trace()[1]
         with suppress(AssertionError, RuntimeError, UserError):
-            for name, child in reparameterize_model(nn.ModuleDict(apart)).items():
+            for name, child in reparameterize_model(nn.ModuleDict(apart)).named_children():
                 self.module.set_submodule(name, child)
             if (self.trace()[1] - before).norm() <= 1e-4 * before.norm():
                 return
