@@ -14,7 +14,7 @@ from common import KDFORGE, hardware, print_header, print_row, timed
 from matplotlib.figure import Figure
 from torchdistill_accuracy import CROP_PCT, SCORED_SIDE, STUDENT, TEACHER, VIEW_SIDE
 
-LENGTHS = [(11, 3)]  # epochs and views
+LENGTHS = [(11, 3), (16, 4)]  # epochs and views
 
 
 def recipe(data: Path, epochs: int, views: int) -> dict:

@@ -51,7 +51,7 @@ def is_run(name: str) -> bool:
 def teachers(small: bool, on_gpu: bool, pinned: str | None) -> list[Candidate]:
     """The likeliest best comes first. What a model was pretrained on matters more than its size.
 
-    On photographs a teacher takes twice as long at 224 px as at 160, and its student is no better for it.
+    On photographs a teacher takes twice as long at 224 px as at 160, and in short runs its student is no better.
     """
     sides = (128, 160) if small else (224, 160) if on_gpu or pinned else (160,)
     if pinned:  # at its own size as well, which may be the only one that it takes

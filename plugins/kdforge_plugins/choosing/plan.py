@@ -40,26 +40,26 @@ class Budget:
     small: bool = False
 
     @property
-    def _on_gpu(self) -> bool:
+    def on_gpu(self) -> bool:
         return self.hardware["device"] == "cuda"
 
     def _passes(self, seconds: float, speed: float) -> float:
         # A GPU's run has workers that the timing lacks, and is quick enough anyway.
-        if self._on_gpu or not speed:
+        if self.on_gpu or not speed:
             return math.inf
         return seconds * (2 if self.hardware["precision"] == "fp32" else 1) * speed / self.samples
 
     def epochs(self, speed: float) -> int:
-        steps = 6000 if self._on_gpu else 750 if self.small else 1500  # small images gain little from more
+        steps = 6000 if self.on_gpu else 750 if self.small else 1500  # small images gain little from more
         wanted = math.ceil(steps * self.batch_size / self.samples)
-        least = 2 * _LEAST_EPOCHS if self._on_gpu else _LEAST_EPOCHS
+        least = 2 * _LEAST_EPOCHS if self.on_gpu else _LEAST_EPOCHS
         return int(np.clip(min(wanted, self._passes(_STUDENT_SECONDS, speed)), least, _MOST_EPOCHS))
 
     def views(self, speed: float, epochs: int) -> int:
         return max(_LEAST_VIEWS, round(min(self._passes(_TEACHER_SECONDS, speed), self._wanted_views(epochs))))
 
     def _wanted_views(self, epochs: int) -> int:
-        return min(max(4, math.ceil(epochs / 4)), 16 if self._on_gpu else 10)
+        return min(max(4, math.ceil(epochs / 4)), 16 if self.on_gpu else 10)
 
     def too_slow(self, speed: float) -> bool:
         return self._passes(_TEACHER_SECONDS, speed) < 2 * _LEAST_VIEWS

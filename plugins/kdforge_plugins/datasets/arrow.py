@@ -9,11 +9,10 @@ from typing import Any
 
 from kdforge import Console, UserError, cache_folder, digest, require
 from kdforge_plugins.datasets.files import files_under
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, split_in_name
+from kdforge_plugins.datasets.rows import SPLITS, SPLITS_WITH_DEV, UNLABELLED, split_in_name
 from kdforge_plugins.images.sources import stamp_of
 
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
-ARROW_SPLITS = SPLITS | {"dev": "val"}
 
 
 def has_parquet(folder: Path) -> bool:
@@ -26,7 +25,7 @@ def parts_of(
     """The splits with the usual names, or else with those in their names. `plainly`: only the first, and no "dev"."""
     if bool(name) == bool(path):
         raise UserError("give either `name`, for the hub, or `path`, for local files.")
-    splits = SPLITS if plainly else ARROW_SPLITS
+    splits = SPLITS if plainly else SPLITS_WITH_DEV
     parts = _load(name, config, path, console, splits)
     named = {splits.get(split.lower()) for split in parts} | {None}
     for split, part in parts.items():

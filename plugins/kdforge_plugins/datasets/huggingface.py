@@ -9,10 +9,10 @@ from typing import Annotated, Any, BinaryIO
 
 from kdforge import UserError, require, suggest
 from kdforge_plugins.datasets.archives import is_shard
-from kdforge_plugins.datasets.arrow import ARROW_SPLITS, has_parquet, parts_of
+from kdforge_plugins.datasets.arrow import has_parquet, parts_of
 from kdforge_plugins.datasets.files import files_under, is_image
 from kdforge_plugins.datasets.image_set import ImageDataset
-from kdforge_plugins.datasets.rows import UNLABELLED, Row, some, split_in_name
+from kdforge_plugins.datasets.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
 from kdforge_plugins.images.decode import BadImage
 from kdforge_plugins.images.sources import Source, stamp_of
 
@@ -70,7 +70,7 @@ class HuggingFace(ImageDataset):
         return [
             row
             for name, part in parts_of(self.name, self.config, self.path, self.console, self.reads_plainly)
-            for row in self._rows_of(part, name, split_in_name(name, ARROW_SPLITS) or "train")
+            for row in self._rows_of(part, name, split_in_name(name, SPLITS_WITH_DEV) or "train")
         ]
 
     def _rows_of(self, part: Any, name: str, split: str) -> list[Row]:

@@ -11,6 +11,7 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+SPLITS_WITH_DEV = SPLITS | {"dev": "val"}
 UNLABELLED = ("unlabelled", "unlabeled")
 
 

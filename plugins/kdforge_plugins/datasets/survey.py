@@ -15,7 +15,7 @@ from kdforge_plugins.datasets.layout import Place, layout_of
 from kdforge_plugins.datasets.locate import Locator
 from kdforge_plugins.datasets.sheet import ENDINGS, Sheet, read_any, read_lines
 
-_OTHER_FORMATS = (".mat", ".npy", ".npz", ".pkl", ".h5", ".xml", ".xlsx", ".xls", ".ods", ".json", ".yaml")
+_OTHER_FORMATS = (".mat", ".npy", ".npz", ".pkl", ".h5", ".xml", ".yaml")
 _MOST_IN_FOLDER = 30  # more belong to single images
 _SAMPLED_ROWS, _SNIFFED_BYTES = 50, 2**20
 _NAME = rf".*(?i:{'|'.join(map(re.escape, PICTURE_ENDINGS))})"

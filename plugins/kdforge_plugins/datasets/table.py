@@ -69,9 +69,8 @@ class Table(ImageDataset):
             return Reading(0)
         if not survey.folder_classes:
             return Reading(2)
-        return max(
-            (_against_folders(sheet, survey, keys) for sheet in survey.sheets.values()), key=_fit, default=Reading(0)
-        )
+        readings = (_against_folders(sheet, survey, keys) for sheet in survey.sheets.values())
+        return max(readings, key=lambda reading: reading.fit, default=Reading(0))
 
     def rows(self) -> list[Row]:
         path, reader = unpacked(self.path), Reader(_NAMES, self, SPLITS, self.reads_plainly)
@@ -158,10 +157,6 @@ class Table(ImageDataset):
         self.console.note(f"Validating on fold {chosen}.")
         for row in folds[chosen]:
             row.split = "val"
-
-
-def _fit(reading: Reading) -> float:
-    return reading.fit
 
 
 def _names_images(table: Path, options: Mapping[str, Any]) -> bool:

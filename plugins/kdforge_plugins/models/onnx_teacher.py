@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -171,4 +171,4 @@ class OnnxTeacher(Preprocessing, Adapting):
         form = self.form_from(TypeAdapter(ImageForm).validate_python(own))
         if isinstance(frame := context.student_form, ImageForm):
             form = self.framed(form, frame.fit, frame.frame_aspect)
-        return OnnxModel(self.path, graph, names | (self.features or {}), replace(form, view_size=None))
+        return OnnxModel(self.path, graph, names | (self.features or {}), form)

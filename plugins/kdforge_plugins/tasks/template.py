@@ -51,7 +51,7 @@ def recipe_for(
 
     small, labelled = min(width, height) <= _SMALL_SIDE, bool(len(counts))
     budget = Budget(len(train), 64 if len(train) >= 256 else 32, hardware, small)
-    teachers = _teachers(small, hardware["device"] == "cuda", labelled, teacher)
+    teachers = _teachers(small, budget.on_gpu, labelled, teacher)
     students = _students(width, height, hardware, student)
     pinned = {role for role, name in (("teacher", teacher), ("student", student)) if name}
     plan = plan_for(data, teachers, students, pinned, budget, console)

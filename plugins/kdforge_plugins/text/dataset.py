@@ -25,12 +25,12 @@ from kdforge_plugins.datasets.columns import (
 from kdforge_plugins.datasets.contents import text_columns
 from kdforge_plugins.datasets.files import starts_with_images
 from kdforge_plugins.datasets.labelled import ClassDataset, refuse_marks, refuse_scores_and_lists
-from kdforge_plugins.datasets.rows import SPLITS, UNLABELLED, Row, some, split_in_name
+from kdforge_plugins.datasets.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
 from kdforge_plugins.datasets.sheet import ENDINGS, Sheet, as_cell, read_any, read_lines
 from kdforge_plugins.datasets.table import IMAGE_NAMES
 from kdforge_plugins.text.split import Text, TextAugment, TextSplit
 
-_SPLITS = SPLITS | {"dev": "val"} | {name: name for name in UNLABELLED}
+_SPLITS = SPLITS_WITH_DEV | {name: name for name in UNLABELLED}
 _TOTAL = r"((grand |sub ?)?totals?|sum|count|mean|average):?"
 _NAMES: Names = {
     "text": (
