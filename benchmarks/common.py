@@ -37,7 +37,7 @@ def hardware() -> str:
 
 def write_images(folder: Path, train: int, val: int, side: int = 256) -> Path:
     """The shipped sample as class folders of JPEG files, enlarged so that decoding and cropping cost something."""
-    with np.load(Path(kdforge_plugins.__file__).parent / "datasets/fashion_mnist/sample.npz") as arrays:
+    with np.load(Path(kdforge_plugins.__file__).parent / "vision/datasets/fashion_mnist/sample.npz") as arrays:
         for split, count in (("train", train), ("val", val)):
             pairs = zip(arrays[f"{split}_images"][:count], arrays[f"{split}_labels"], strict=False)
             for number, (pixels, label) in enumerate(pairs):

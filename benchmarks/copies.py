@@ -16,10 +16,10 @@ from common import hardware, print_header, print_row
 from PIL import Image
 
 from kdforge import Console, DataContext
-from kdforge_plugins.datasets.folder import Folder
-from kdforge_plugins.datasets.sample import Sample
-from kdforge_plugins.images.decode import decode
-from kdforge_plugins.images.likeness import LEAST_SIDE, likeness, sample_hashes
+from kdforge_plugins.vision.datasets.folder import Folder
+from kdforge_plugins.vision.datasets.sample import Sample
+from kdforge_plugins.vision.images.decode import decode
+from kdforge_plugins.vision.images.likeness import LEAST_SIDE, likeness, sample_hashes
 
 CHANGED = 300
 

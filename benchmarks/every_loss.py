@@ -8,8 +8,8 @@ import time
 from common import STUDENT, TEACHER, hardware, print_header, print_row
 
 import kdforge
+from kdforge.engine.step import Step
 from kdforge.registry.registry import Registry
-from kdforge.training.step import Step
 
 JOB = {
     "augment": {"views": 1},

@@ -99,7 +99,9 @@ def main() -> None:
         every = {"timm": random.Random(0).sample(every["timm"], arguments.some)}
     named = (name.partition("/") for name in arguments.names or every)
     models = [(library, name) for library, _, one in named for name in ([one] if one else every[library])]
-    PROCESSES.set_forkserver_preload(["kdforge.commands.execute", "kdforge_plugins.models.timm_family", "onnxscript"])
+    PROCESSES.set_forkserver_preload(
+        ["kdforge.workflows.execute", "kdforge_plugins.vision.models.timm_family", "onnxscript"]
+    )
     print_header("Library", "Model", "Outcome", "Why")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.process_cpu_count()) as pool:
         data = Path(scratch)

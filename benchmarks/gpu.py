@@ -35,8 +35,8 @@ from common import (
 from overhead import bare_loop, in_memory, in_turns
 
 import kdforge
-from kdforge.run_folder.record import read_json, read_log
-from kdforge.training.loop import StageRun
+from kdforge.artifacts.record import read_json, read_log
+from kdforge.engine.loop import StageRun
 
 PARTS = ("loops", "syncs", "torchdistill", "objective")
 

@@ -15,12 +15,12 @@ import torch
 from common import hardware, print_header, print_row, tuned_images, tuned_loading, write_photographs
 
 from kdforge import Console, DataContext, cache_folder
-from kdforge.training.devices import keep_freed_memory
-from kdforge.views.order import in_chunks
-from kdforge_plugins.datasets.folder import Folder
-from kdforge_plugins.images.form import ImageForm
+from kdforge.data.order import in_chunks
+from kdforge.runtime.devices import keep_freed_memory
+from kdforge_plugins.vision.datasets.folder import Folder
+from kdforge_plugins.vision.images.input_spec import ImageSpec
 
-PASSES, FORM = 20, ImageForm(size=(224, 224))
+PASSES, FORM = 20, ImageSpec(size=(224, 224))
 
 
 def measure(title: str, data: Path) -> None:

@@ -19,8 +19,8 @@ import torch
 from common import DEVICE, NATIVE_BF16, STUDENT, hardware, print_header, print_row, write_photographs, write_recipe
 
 import kdforge
-from kdforge.training.loop import StageRun
-from kdforge_plugins.models.convolutions import faster_convolutions
+from kdforge.engine.loop import StageRun
+from kdforge_plugins.vision.models.convolutions import faster_convolutions
 
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
 

@@ -27,10 +27,10 @@ from PIL import Image
 
 import kdforge
 from kdforge import Outputs, Targets
-from kdforge.measure.cost import latency_ms
-from kdforge.training.devices import keep_freed_memory
+from kdforge.engine.cost import latency_ms
+from kdforge.runtime.devices import keep_freed_memory
+from kdforge_plugins.classify.probe import fit_probe
 from kdforge_plugins.evaluators.relation import Relation
-from kdforge_plugins.models.probe import fit_probe
 
 
 def supervised(root: Path, data: Path, model: str = STUDENT, size: int = 64, **train: object) -> Path:

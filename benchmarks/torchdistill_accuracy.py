@@ -20,8 +20,8 @@ from torchdistill_rate import configuration
 from torchvision import datasets
 from torchvision.transforms import v2
 
-from kdforge.training.devices import keep_freed_memory
-from kdforge_plugins.models.probe import fit_probe
+from kdforge.runtime.devices import keep_freed_memory
+from kdforge_plugins.classify.probe import fit_probe
 
 TEACHER, STUDENT = "convnext_tiny.fb_in22k", "mobilenetv4_conv_small.e2400_r224_in1k"
 VIEW_SIDE, SCORED_SIDE, CROP_PCT = 160, 192, 0.75

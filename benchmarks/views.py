@@ -9,7 +9,7 @@ import numpy as np
 from common import hardware, print_header, print_row
 
 import kdforge
-from kdforge.measure.scores import paired_difference
+from kdforge.engine.scores import paired_difference
 
 RECIPE = Path(sys.argv[1])
 TABLES = tomllib.loads(RECIPE.read_text())

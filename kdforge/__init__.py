@@ -7,80 +7,80 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kdforge.commands.calibrate import calibrate as calibrate
-    from kdforge.commands.compare import compare as compare
-    from kdforge.commands.export import export as export
-    from kdforge.commands.predict import load as load
-    from kdforge.commands.run import Result as Result
-    from kdforge.commands.run import resume as resume
-    from kdforge.commands.run import run as run
-    from kdforge.console import Console as Console
-    from kdforge.deploy.ranges import with_int8_range as with_int8_range
-    from kdforge.errors import RunError as RunError
-    from kdforge.errors import UserError as UserError
-    from kdforge.errors import suggest as suggest
-    from kdforge.errors import under as under
-    from kdforge.extras import require as require
-    from kdforge.files import cache_folder as cache_folder
-    from kdforge.files import digest as digest
-    from kdforge.files import replacing as replacing
-    from kdforge.parts.data import DataContext as DataContext
-    from kdforge.parts.data import Dataset as Dataset
-    from kdforge.parts.data import Facts as Facts
-    from kdforge.parts.data import Reading as Reading
-    from kdforge.parts.data import Split as Split
-    from kdforge.parts.evaluator import Evaluator as Evaluator
-    from kdforge.parts.evaluator import EvaluatorContext as EvaluatorContext
-    from kdforge.parts.hashes import SampleHashes as SampleHashes
-    from kdforge.parts.loss import LossContext as LossContext
-    from kdforge.parts.loss import declare as declare
-    from kdforge.parts.models import Model as Model
-    from kdforge.parts.models import ModelContext as ModelContext
-    from kdforge.parts.models import Student as Student
-    from kdforge.parts.models import Teacher as Teacher
-    from kdforge.parts.outputs import Outputs as Outputs
-    from kdforge.parts.outputs import Targets as Targets
-    from kdforge.parts.panel import Panel as Panel
-    from kdforge.parts.panel import Picture as Picture
-    from kdforge.parts.panel import Reporter as Reporter
-    from kdforge.parts.state import load_state as load_state
-    from kdforge.parts.task import Calibration as Calibration
-    from kdforge.parts.task import Task as Task
-    from kdforge.parts.transform import TransformContext as TransformContext
+    from kdforge.api.data import DataContext as DataContext
+    from kdforge.api.data import Dataset as Dataset
+    from kdforge.api.data import Facts as Facts
+    from kdforge.api.data import Reading as Reading
+    from kdforge.api.data import Split as Split
+    from kdforge.api.evaluator import Evaluator as Evaluator
+    from kdforge.api.evaluator import EvaluatorContext as EvaluatorContext
+    from kdforge.api.hashes import SampleHashes as SampleHashes
+    from kdforge.api.loss import LossContext as LossContext
+    from kdforge.api.loss import declare as declare
+    from kdforge.api.models import Model as Model
+    from kdforge.api.models import ModelContext as ModelContext
+    from kdforge.api.models import Student as Student
+    from kdforge.api.models import Teacher as Teacher
+    from kdforge.api.outputs import Outputs as Outputs
+    from kdforge.api.outputs import Targets as Targets
+    from kdforge.api.panel import Panel as Panel
+    from kdforge.api.panel import Picture as Picture
+    from kdforge.api.panel import Reporter as Reporter
+    from kdforge.api.task import Calibration as Calibration
+    from kdforge.api.task import Task as Task
+    from kdforge.api.transform import TransformContext as TransformContext
+    from kdforge.artifacts.export.ranges import with_int8_range as with_int8_range
+    from kdforge.engine.objective import build_loss as build_loss
     from kdforge.recipe.build import build_model as build_model
     from kdforge.recipe.schema import Part as Part
     from kdforge.registry.hooks import hookimpl as hookimpl
-    from kdforge.teacher.adaptation import Adaptation as Adaptation
-    from kdforge.training.objective import build_loss as build_loss
+    from kdforge.runtime.console import Console as Console
+    from kdforge.runtime.errors import RunError as RunError
+    from kdforge.runtime.errors import UserError as UserError
+    from kdforge.runtime.errors import suggest as suggest
+    from kdforge.runtime.errors import under as under
+    from kdforge.runtime.extras import require as require
+    from kdforge.runtime.files import cache_folder as cache_folder
+    from kdforge.runtime.files import digest as digest
+    from kdforge.runtime.files import replacing as replacing
+    from kdforge.runtime.tensors import load_state as load_state
     from kdforge.user_code.importer import import_file as import_file
+    from kdforge.workflows.calibrate import calibrate as calibrate
+    from kdforge.workflows.compare import compare as compare
+    from kdforge.workflows.export import export as export
+    from kdforge.workflows.fit_teacher import Adaptation as Adaptation
+    from kdforge.workflows.predict import load as load
+    from kdforge.workflows.run import Result as Result
+    from kdforge.workflows.run import resume as resume
+    from kdforge.workflows.run import run as run
 
 _NAMES_BY_MODULE = {
-    "commands.calibrate": ["calibrate"],
-    "commands.compare": ["compare"],
-    "commands.export": ["export"],
-    "commands.predict": ["load"],
-    "commands.run": ["Result", "resume", "run"],
-    "console": ["Console"],
-    "deploy.ranges": ["with_int8_range"],
-    "errors": ["RunError", "UserError", "suggest", "under"],
-    "extras": ["require"],
-    "files": ["cache_folder", "digest", "replacing"],
-    "parts.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
-    "parts.evaluator": ["Evaluator", "EvaluatorContext"],
-    "parts.hashes": ["SampleHashes"],
-    "parts.loss": ["LossContext", "declare"],
-    "parts.models": ["Model", "ModelContext", "Student", "Teacher"],
-    "parts.outputs": ["Outputs", "Targets"],
-    "parts.panel": ["Panel", "Picture", "Reporter"],
-    "parts.state": ["load_state"],
-    "parts.task": ["Calibration", "Task"],
-    "parts.transform": ["TransformContext"],
+    "api.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
+    "api.evaluator": ["Evaluator", "EvaluatorContext"],
+    "api.hashes": ["SampleHashes"],
+    "api.loss": ["LossContext", "declare"],
+    "api.models": ["Model", "ModelContext", "Student", "Teacher"],
+    "api.outputs": ["Outputs", "Targets"],
+    "api.panel": ["Panel", "Picture", "Reporter"],
+    "api.task": ["Calibration", "Task"],
+    "api.transform": ["TransformContext"],
+    "artifacts.export.ranges": ["with_int8_range"],
+    "engine.objective": ["build_loss"],
     "recipe.build": ["build_model"],
     "recipe.schema": ["Part"],
     "registry.hooks": ["hookimpl"],
-    "teacher.adaptation": ["Adaptation"],
-    "training.objective": ["build_loss"],
+    "runtime.console": ["Console"],
+    "runtime.errors": ["RunError", "UserError", "suggest", "under"],
+    "runtime.extras": ["require"],
+    "runtime.files": ["cache_folder", "digest", "replacing"],
+    "runtime.tensors": ["load_state"],
     "user_code.importer": ["import_file"],
+    "workflows.calibrate": ["calibrate"],
+    "workflows.compare": ["compare"],
+    "workflows.export": ["export"],
+    "workflows.fit_teacher": ["Adaptation"],
+    "workflows.predict": ["load"],
+    "workflows.run": ["Result", "resume", "run"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

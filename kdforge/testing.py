@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kdforge.parts.loss import LossContext, traits_of
-from kdforge.parts.outputs import STAGES, Outputs, Targets
+from kdforge.api.loss import LossContext, traits_of
+from kdforge.api.outputs import STAGES, Outputs, Targets
+from kdforge.engine.objective import instantiate
 from kdforge.recipe.options import validate
 from kdforge.recipe.schema import Part
 from kdforge.registry.registry import Registry
-from kdforge.training.objective import instantiate
 
 _BATCH, _CLASSES, _SAMPLES = 40, 10, 200  # past 25 rows, where `cdist` changes its method
 _LARGEST_SOUND_WEIGHT = 1e5  # a loss that needs more has a gradient made mostly of rounding errors

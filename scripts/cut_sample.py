@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
-TARGET = Path(__file__).parent.parent / "plugins/kdforge_plugins/datasets/fashion_mnist/sample.npz"
+TARGET = Path(__file__).parent.parent / "plugins/kdforge_plugins/vision/datasets/fashion_mnist/sample.npz"
 
 
 def read(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:

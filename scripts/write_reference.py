@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from kdforge.commands.list_plugins import details_of, option_cells, options_table
+from kdforge.cli.list_plugins import details_of, option_cells, options_table
 from kdforge.recipe.schema import Export, Head, Teaching, Train, Views
 from kdforge.registry.hooks import HOOK_OF_KIND
 from kdforge.registry.registry import Registry

@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 
 import kdforge
 from kdforge.cli import main
-from kdforge.errors import Interrupted
+from kdforge.engine.step import Step
 from kdforge.recipe.load import load_recipe
-from kdforge.training.assembly import assemble
-from kdforge.training.hardware import Hardware
-from kdforge.training.step import Step
+from kdforge.runtime.errors import Interrupted
+from kdforge.runtime.hardware import Hardware
+from kdforge.workflows.build import assemble
 
 ROOT = Path(__file__).parent.parent
 NETS = str(Path(__file__).with_name("nets.py"))

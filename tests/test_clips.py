@@ -11,9 +11,9 @@ from PIL import Image
 import kdforge
 from helpers import COLOURS, built, custom, dataset, job_of, picture, recipe
 from kdforge import Outputs, Targets, UserError
-from kdforge_plugins.clips.evaluator import Temporal
-from kdforge_plugins.clips.sources import clip_at, clips_under, moments
-from kdforge_plugins.images.form import ImageForm
+from kdforge_plugins.vision.clips.evaluator import Temporal
+from kdforge_plugins.vision.clips.sources import clip_at, clips_under, moments
+from kdforge_plugins.vision.images.input_spec import ImageSpec
 
 
 def write_frames(folder, frames):
@@ -91,7 +91,7 @@ def test_all_frames_of_a_view_are_augmented_alike():
         write_frames(Path(f"still/{number}"), [picture("red", np.random.default_rng(number))] * 5)
     augment = {"jitter": 0.4, "policy": "randaugment", "erase": 1.0, "cutmix": 1.0}
     split = built({"use": "clips", "path": "still"}, augment).train
-    first, second = (split.inputs(np.arange(3), view, [ImageForm(size=(16, 16))])[0] for view in (0, 1))
+    first, second = (split.inputs(np.arange(3), view, [ImageSpec(size=(16, 16))])[0] for view in (0, 1))
     assert first.shape == (3, 8, 16, 16, 3)
     assert (first == first[:, :1]).all()
     assert not torch.equal(first, second)

@@ -13,12 +13,12 @@ from scipy import stats
 import kdforge
 from helpers import custom, log, recipe, saved, weights, write_folders
 from kdforge.cli import main
-from kdforge.comparison.baseline import best_factor
-from kdforge.comparison.outcome import Baseline, Entry, Trial, verdict
-from kdforge.errors import Interrupted
-from kdforge.measure.scores import paired_difference
-from kdforge.training.step import Step
-from kdforge_plugins.tasks.classification import Classification
+from kdforge.engine.scores import paired_difference
+from kdforge.engine.step import Step
+from kdforge.runtime.errors import Interrupted
+from kdforge.workflows.baseline import best_factor
+from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial, verdict
+from kdforge_plugins.vision.classify.task import Classification
 
 
 def read(path):

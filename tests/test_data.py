@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 
 from helpers import dataset, picture, write_folders
 from kdforge import UserError
-from kdforge.views.order import Order
-from kdforge_plugins.datasets import scan
-from kdforge_plugins.datasets.rows import Row
-from kdforge_plugins.datasets.splitting import clusters_of, held_out
-from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.sources import Source
+from kdforge.data.order import Order
+from kdforge_plugins.tables.rows import Row
+from kdforge_plugins.tables.splitting import clusters_of, held_out
+from kdforge_plugins.vision.datasets import scan
+from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.images.sources import Source
 
 THREE = {"blue": 10, "green": 10, "red": 10}
 
@@ -155,7 +155,7 @@ def test_hashes_are_remembered_until_a_file_changes(copy, monkeypatch):
     assert dataset(copy).train.fingerprint != first.train.fingerprint
     assert checked == [str(file)]
     with pytest.raises(UserError, match="changed while kdforge was using it"):
-        first.train.inputs(np.array([0]), 0, [ImageForm(size=(8, 8))])
+        first.train.inputs(np.array([0]), 0, [ImageSpec(size=(8, 8))])
 
 
 @given(
@@ -381,7 +381,7 @@ def test_cifar_files_are_opened_only_with_the_published_checksums(reader, monkey
     for name, value in (lists | {"meta": meta}).items():
         monkeypatch.setattr(reader, name, value)
     data = dataset("root", validation="test")
-    (pixels,) = data.val.inputs(np.arange(6), 0, [ImageForm(size=(32, 32))])
+    (pixels,) = data.val.inputs(np.arange(6), 0, [ImageSpec(size=(32, 32))])
     assert (data.classes, bool(pixels[..., 0].all()), bool(pixels[..., 1:].any())) == (["plane", "car"], True, False)
 
 

@@ -16,11 +16,11 @@ from onnx.numpy_helper import to_array
 import kdforge
 from helpers import ROOT, custom, distance, recipe, supervised
 from kdforge import Outputs, Targets
+from kdforge.artifacts.export import exporting
 from kdforge.cli import main
-from kdforge.deploy import exporting
-from kdforge.errors import Interrupted
-from kdforge.training.step import Step
-from kdforge_plugins.tasks.temperature import Temperature
+from kdforge.engine.step import Step
+from kdforge.runtime.errors import Interrupted
+from kdforge_plugins.classify.temperature import Temperature
 
 TINY_RESNET = {"use": "timm", "model": "test_resnet", "pretrained": False, "size": 32}
 PRUNE = {"transform": {"prune": {"multiply_adds": 0.6, "multiple": 4}}}

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 import kdforge
 from helpers import custom, log, recipe
 from kdforge import Outputs, Targets
-from kdforge.measure.cost import multiply_adds
+from kdforge.engine.cost import multiply_adds
 from kdforge.registry.registry import Registry
 
 EVERY = {name: {} for name in Registry().names("evaluator") if name != "fidelity"}  # which is for enlargements

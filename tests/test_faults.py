@@ -15,9 +15,9 @@ import kdforge
 from helpers import custom, dataset, distance, job_of, output, recipe, saved, stop_at, supervised
 from kdforge import UserError
 from kdforge.cli import main
-from kdforge.errors import Interrupted
-from kdforge.run_folder.checkpoints import Checkpoints
-from kdforge.training.step import Step
+from kdforge.engine.checkpoints import Checkpoints
+from kdforge.engine.step import Step
+from kdforge.runtime.errors import Interrupted
 
 TUNED = custom("wide", adapt="finetune", finetune={"epochs": 2, "batch_size": 16}, allow_chance=True)
 
@@ -156,7 +156,7 @@ before = state()
 for package in (kdforge, kdforge_plugins):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
-sys.modules["kdforge_plugins.images.decode"].decode(open(sys.argv[1], "rb"))
+sys.modules["kdforge_plugins.vision.images.decode"].decode(open(sys.argv[1], "rb"))
 assert state() == before
 """
 

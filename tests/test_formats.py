@@ -9,8 +9,8 @@ from PIL import Image
 
 import kdforge
 from helpers import output, supervised, weights, write_noise
+from kdforge.artifacts.origin import Origin
 from kdforge.cli import main
-from kdforge.run_folder.origin import Origin
 
 FORMATS = sorted(Path(__file__).with_name("formats").iterdir())
 

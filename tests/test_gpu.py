@@ -9,9 +9,9 @@ import torch
 import kdforge
 from helpers import NOT_FOR_IMAGES, command, custom, distance, log, recipe, saved
 from kdforge import Outputs, Targets
+from kdforge.engine.graphs import _Recording
+from kdforge.engine.step import Step
 from kdforge.registry.registry import Registry
-from kdforge.training.graphs import _Recording
-from kdforge.training.step import Step
 
 LOSSES = [name for name in Registry().names("loss") if name not in NOT_FOR_IMAGES]
 SGD = {"optimizer": "sgd", "lr": 0.01, "clip": 1.0, "log_every": 1}

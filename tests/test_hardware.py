@@ -13,10 +13,10 @@ import torch
 import kdforge
 from helpers import custom, distance, output, recipe, saved, weights
 from kdforge import UserError
-from kdforge.run_folder.checkpoints import Checkpoints
-from kdforge.training import devices
-from kdforge.training.hardware import Hardware
-from kdforge.training.step import Step
+from kdforge.engine.checkpoints import Checkpoints
+from kdforge.engine.step import Step
+from kdforge.runtime import devices
+from kdforge.runtime.hardware import Hardware
 
 
 def test_synchronised_batch_norms_can_be_folded_pruned_quantised_and_exported(images, monkeypatch):
@@ -109,7 +109,7 @@ def test_tf32_is_off_in_a_run_and_as_it_was_after(images, monkeypatch):
 def test_threads_keep_to_the_cores_that_are_allowed():
     script = (
         "import os, torch; torch.set_num_threads(2); os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-        "from kdforge.training.hardware import Hardware; print(Hardware().describe()['threads'])"
+        "from kdforge.runtime.hardware import Hardware; print(Hardware().describe()['threads'])"
     )
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == "1"
@@ -132,6 +132,6 @@ def test_a_file_system_with_no_locks(images, monkeypatch, capsys):
 def test_short_epochs_are_not_each_saved(images, monkeypatch, seconds, epochs):
     saves, save = [], Checkpoints.save
     monkeypatch.setattr(Checkpoints, "save", lambda self, at, tensors: saves.append(at) or save(self, at, tensors))
-    monkeypatch.setattr("kdforge.training.loop._CHECKPOINT_GAP_SECONDS", 600)
+    monkeypatch.setattr("kdforge.engine.loop._CHECKPOINT_GAP_SECONDS", 600)
     kdforge.run(recipe(images, train={"epochs": 6, "checkpoint_seconds": seconds}))
     assert [at["epoch"] for at in saves if not at["batch"]] == epochs

@@ -18,12 +18,12 @@ from torchvision.transforms import v2
 
 import kdforge
 from helpers import output, supervised
-from kdforge_plugins.images import effects, resampling
-from kdforge_plugins.images.augment import Augment, crop_of, draw_view
-from kdforge_plugins.images.decode import BadImage, decode
-from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.sources import File, Pixels
-from kdforge_plugins.images.split import ImageSplit
+from kdforge_plugins.vision.images import effects, resampling
+from kdforge_plugins.vision.images.augment import Augment, crop_of, draw_view
+from kdforge_plugins.vision.images.decode import BadImage, decode
+from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.images.sources import File, Pixels
+from kdforge_plugins.vision.images.split import ImageSplit
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 17), np.uint8)
 ROWS = np.arange(8)
@@ -104,11 +104,11 @@ FITS = st.sampled_from(["crop", "pad", "squash"])
 
 @given(AUGMENTS, FITS, st.integers(0, 9), st.permutations(ROWS.tolist()))
 def test_a_view_depends_on_its_row_and_number_alone(augment, fit, view, order):
-    form, other = ImageForm(size=(16, 16), fit=fit), ImageForm(size=(9, 9), fit=fit, mean=(0.5,), std=(0.5,))
-    (whole,) = split_of(augment).inputs(ROWS, view, [form])
+    spec, other = ImageSpec(size=(16, 16), fit=fit), ImageSpec(size=(9, 9), fit=fit, mean=(0.5,), std=(0.5,))
+    (whole,) = split_of(augment).inputs(ROWS, view, [spec])
     torch.rand(1)
     before, rows = torch.get_rng_state(), np.array(order[:3])
-    grey, part = split_of(augment).inputs(rows, view, [other, form])
+    grey, part = split_of(augment).inputs(rows, view, [other, spec])
     assert torch.equal(part, whole[rows])
     assert grey.shape == (3, 9, 9, 1)
     assert torch.equal(torch.get_rng_state(), before)
@@ -116,10 +116,10 @@ def test_a_view_depends_on_its_row_and_number_alone(augment, fit, view, order):
 
 @given(AUGMENTS, FITS, st.integers(0, 9))
 def test_teacher_and_student_see_the_same_thing_at_their_own_sizes(augment, fit, view):
-    forms = [ImageForm(size=size, fit=fit, frame_aspect=2.0) for size in ((32, 64), (96, 96))]
+    specs = [ImageSpec(size=size, fit=fit, frame_aspect=2.0) for size in ((32, 64), (96, 96))]
     small, large = (
         torch.nn.functional.adaptive_avg_pool2d(batch.permute(0, 3, 1, 2).float(), 4)
-        for batch in split_of(augment).inputs(ROWS, view, forms)
+        for batch in split_of(augment).inputs(ROWS, view, specs)
     )
     assert (small - large).abs().mean() < 4  # of 255; unrelated views differ by about 40
 
@@ -140,15 +140,15 @@ def test_teacher_and_student_see_the_same_thing_at_their_own_sizes(augment, fit,
     ids=str,
 )
 def test_each_augmentation_varies_by_view_and_seed_and_is_in_the_fingerprint(change):
-    still, forms = {"crop": "none", "flip": False}, [ImageForm(size=(16, 16))]
+    still, specs = {"crop": "none", "flip": False}, [ImageSpec(size=(16, 16))]
     plain, changed, reseeded = (
         split_of(Augment(**still)),
         *(split_of(Augment(**still | change), seed=n) for n in (0, 1)),
     )
-    assert torch.equal(*(plain.inputs(ROWS, view, forms)[0] for view in (0, 1)))
-    first = changed.inputs(ROWS, 0, forms)[0]
-    assert not torch.equal(first, changed.inputs(ROWS, 1, forms)[0])
-    assert not torch.equal(first, reseeded.inputs(ROWS, 0, forms)[0])
+    assert torch.equal(*(plain.inputs(ROWS, view, specs)[0] for view in (0, 1)))
+    first = changed.inputs(ROWS, 0, specs)[0]
+    assert not torch.equal(first, changed.inputs(ROWS, 1, specs)[0])
+    assert not torch.equal(first, reseeded.inputs(ROWS, 0, specs)[0])
     assert len({plain.fingerprint, changed.fingerprint, reseeded.fingerprint}) == 3
 
 
@@ -158,7 +158,7 @@ def test_mixed_labels_describe_the_mixed_pixels(kind):
     shades = [Pixels(np.full((8, 8), 250 if label < 0 else 50 * label, np.uint8), "") for label in labels]
     split = ImageSplit(shades, labels, "", Augment(**{kind: 2.0}))
     for view in range(5):
-        targets, (pixels,) = split.targets(ROWS, view), split.inputs(ROWS, view, [ImageForm(size=(100, 100))])
+        targets, (pixels,) = split.targets(ROWS, view), split.inputs(ROWS, view, [ImageSpec(size=(100, 100))])
         expected = 50 * (targets.mix * targets.labels + (1 - targets.mix) * targets.mixed_labels)
         assert torch.equal(targets.mixed_labels >= 0, targets.labelled)
         torch.testing.assert_close(
@@ -168,9 +168,9 @@ def test_mixed_labels_describe_the_mixed_pixels(kind):
 
 def test_views_between_the_mixed_ones_are_plain():
     plain, mixed, sometimes = (split_of(Augment(**keys)) for keys in ({}, {"mixup": 2}, {"mixup": 2, "mix_every": 2}))
-    forms = [ImageForm(size=(16, 16))]
+    specs = [ImageSpec(size=(16, 16))]
     for view, like in enumerate([plain, mixed, plain, mixed]):
-        assert torch.equal(sometimes.inputs(ROWS, view, forms)[0], like.inputs(ROWS, view, forms)[0])
+        assert torch.equal(sometimes.inputs(ROWS, view, specs)[0], like.inputs(ROWS, view, specs)[0])
         assert (sometimes.targets(ROWS, view).mix == 1).all() == (like is plain)
     assert sometimes.unmixed() is sometimes  # so that a probe shares training's stored outputs
 
@@ -178,19 +178,19 @@ def test_views_between_the_mixed_ones_are_plain():
 def test_what_the_teacher_sees_of_a_jpeg_does_not_depend_on_the_student(tmp_path):
     smooth(0, 900, 600).save(tmp_path / "photo.jpg")
     split = ImageSplit([File(str(tmp_path / "photo.jpg"))], np.array([0]), "contents", Augment())
-    teacher = ImageForm(size=(48, 48))
+    teacher = ImageSpec(size=(48, 48))
     (alone,) = split.inputs(ROWS[:1], 0, [teacher])
     for side in (8, 48, 400):
-        assert torch.equal(split.inputs(ROWS[:1], 0, [ImageForm(size=(side, side)), teacher])[1], alone)
+        assert torch.equal(split.inputs(ROWS[:1], 0, [ImageSpec(size=(side, side)), teacher])[1], alone)
 
 
-def by_pillow(crop, form):
+def by_pillow(crop, spec):
     pixels, down, across = crop if crop.is_thumbnail else crop.cut_out()
-    view = np.full((*form.size, form.channels), form.fill, np.uint8)
+    view = np.full((*spec.size, spec.channels), spec.fill, np.uint8)
     if down.filled and across.filled:
-        image = Image.fromarray(pixels[..., 0] if form.channels == 1 else pixels)
+        image = Image.fromarray(pixels[..., 0] if spec.channels == 1 else pixels)
         box = across.start, down.start, across.end, down.end
-        made = np.atleast_3d(image.resize((across.filled, down.filled), form.resample, box))
+        made = np.atleast_3d(image.resize((across.filled, down.filled), spec.resample, box))
         view[down.filled_start : down.filled_end, across.filled_start : across.filled_end] = made
     return view[:: -1 if down.flip else 1, :: -1 if across.flip else 1]
 
@@ -204,11 +204,11 @@ def by_pillow(crop, form):
 def test_both_resamplers_give_pillows_pixels(crop, fit, interpolation, seed):
     random, shared = np.random.default_rng(seed), {"fit": fit, "interpolation": interpolation, "frame_aspect": 1.5}
     pictures = [random.integers(64, 192, (*random.integers(5, 130, 2), 3), np.uint8) for _ in ROWS]  # no clipping
-    for form in (ImageForm(size=(64, 96), **shared), ImageForm(size=(12, 12), mean=(0.3,), **shared)):
+    for spec in (ImageSpec(size=(64, 96), **shared), ImageSpec(size=(12, 12), mean=(0.3,), **shared)):
         views = (draw_view(Augment(crop=crop, vertical_flip=True), f"{seed}/{row}") for row in ROWS)
-        crops = [crop_of(pixels, view, form) for pixels, view in zip(pictures, views, strict=True)]
-        expected = np.stack([by_pillow(each, form) for each in crops]).astype(int)
-        for made in (resampling.on_host(crops, form), resampling.resampled(*resampling.packed(crops, form), form)):
+        crops = [crop_of(pixels, view, spec) for pixels, view in zip(pictures, views, strict=True)]
+        expected = np.stack([by_pillow(each, spec) for each in crops]).astype(int)
+        for made in (resampling.on_host(crops, spec), resampling.resampled(*resampling.packed(crops, spec), spec)):
             gaps = np.abs(made.numpy() - expected)
             assert gaps.max() <= 2
             assert gaps.mean() < 0.2  # where a value falls on a half, either way is right
@@ -230,9 +230,9 @@ def test_what_is_left_to_the_device_gives_the_hosts_views(augment, fit, interpol
     """On a GPU, if there is one."""
     sizes = [(60, 40), (90, 120), (2000, 70), (1, 500), (400, 300), (5, 5), (64, 64), (65, 64)]
     split = ImageSplit([Pixels(np.array(smooth(0, *size)), "") for size in sizes], ROWS % 2, "", augment)
-    forms = [ImageForm(size=(48, 56), fit=fit, interpolation=interpolation), ImageForm(size=(20, 20), mean=(0.3,))]
-    loaded = send_to_device(split.for_device(ROWS, view, forms), "cuda" if torch.cuda.is_available() else "cpu")
-    for made, expected in zip(split.on_device(loaded, forms), split.inputs(ROWS, view, forms), strict=True):
+    specs = [ImageSpec(size=(48, 56), fit=fit, interpolation=interpolation), ImageSpec(size=(20, 20), mean=(0.3,))]
+    loaded = send_to_device(split.for_device(ROWS, view, specs), "cuda" if torch.cuda.is_available() else "cpu")
+    for made, expected in zip(split.on_device(loaded, specs), split.inputs(ROWS, view, specs), strict=True):
         assert made.dtype == torch.uint8
         assert made.is_contiguous()
         assert (made.cpu().float() - expected).abs().mean((1, 2, 3)).max() < 1
@@ -243,7 +243,7 @@ def test_crop_pad_and_squash_for_evaluation():
     image.paste("black", (0, 0, 12, 20))
 
     def corners(fit):
-        pixels = np.asarray(ImageForm(size=(30, 30), fit=fit, mean=(0.4,) * 3).for_evaluation(image))
+        pixels = np.asarray(ImageSpec(size=(30, 30), fit=fit, mean=(0.4,) * 3).for_evaluation(image))
         return pixels[15, 1, 0], pixels[1, 15, 0]
 
     assert [corners(fit) for fit in ("crop", "pad", "squash")] == [(255, 255), (0, 102), (0, 255)]
@@ -297,7 +297,7 @@ def test_a_thin_image_is_never_enlarged_whole(monkeypatch, fit, size):
     monkeypatch.setattr(
         Image.Image, "resize", lambda self, to, *more: areas.append(to[0] * to[1]) or resize(self, to, *more)
     )
-    assert ImageForm(size=(224, 224), fit=fit).for_evaluation(Image.new("RGB", size)).size == (224, 224)
+    assert ImageSpec(size=(224, 224), fit=fit).for_evaluation(Image.new("RGB", size)).size == (224, 224)
     assert max(areas) < 20 * 224**2
 
 

@@ -11,10 +11,10 @@ from timm.models._hub import save_for_hf
 import kdforge
 from helpers import custom, output, supervised, write_folders
 from kdforge.recipe.load import load_recipe
-from kdforge_plugins.choosing import candidates
-from kdforge_plugins.choosing.candidates import Candidate
-from kdforge_plugins.choosing.plan import Budget
-from kdforge_plugins.choosing.screening import Screened
+from kdforge_plugins.vision.classify import candidates
+from kdforge_plugins.vision.classify.candidates import Candidate
+from kdforge_plugins.vision.classify.plan import Budget
+from kdforge_plugins.vision.classify.screening import Screened
 
 
 def model_on_disk(name, is_blind=False):

@@ -16,7 +16,7 @@ import kdforge
 from helpers import dataset, picture
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
-from kdforge_plugins.datasets import archives
+from kdforge_plugins.tables import archives
 
 PETS = ["cat", "dog", "fox"]
 

@@ -20,9 +20,10 @@ import nets
 from helpers import custom, distance, job_of, recipe, stop_at, supervised, weights, write_folders
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
-from kdforge_plugins.models import probe, winograd
-from kdforge_plugins.models.convolutions import FasterConvolutions
-from kdforge_plugins.models.processor import form_of
+from kdforge_plugins.classify import probe
+from kdforge_plugins.vision.models import winograd
+from kdforge_plugins.vision.models.convolutions import FasterConvolutions
+from kdforge_plugins.vision.models.processor import spec_of
 
 STAGES = [f"features.stage{number}" for number in (1, 2, 3, 4)]
 
@@ -356,7 +357,7 @@ def test_a_timm_folder_brings_its_class_names(images):
     first = kdforge.run(supervised(images, student=student, train={"epochs": 15}), out="first")
     job = job_of(recipe(images, teacher={"use": "timm", "model": "local-dir:first/student"}))
     assert "probe" not in job.teacher.describe()["model"]
-    assert timm.is_model(job.teacher.models[0].network.architecture)
+    assert timm.is_model(job.teacher.models[0].backbone.architecture)
     assert kdforge.run(job.recipe.to_table()).metrics["teacher.top1"] == first.metrics["student.top1"]
 
 
@@ -508,9 +509,9 @@ def test_the_input_is_what_the_familys_own_processor_gives(family, settings):
     processor = getattr(transformers, name)(**settings)
     if family in ("imagegpt", "siglip2"):
         with pytest.raises(UserError, match="doesn't give plain pixels"):
-            form_of(processor)
+            spec_of(processor)
         return
-    form, takes_bgr = form_of(processor)
+    form, takes_bgr = spec_of(processor)
     coarse = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
     image = Image.fromarray(coarse).resize((600 if family == "textnet" else 800, 600))  # which keeps any shape
     expected = processor(images=image, return_tensors="pt")["pixel_values"][0].numpy().transpose(1, 2, 0)

@@ -12,10 +12,10 @@ from PIL import Image
 
 import kdforge
 from helpers import dataset, distance, output, recipe
-from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.sources import Source
+from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.images.sources import Source
 
-FORMS = [ImageForm(size=(48, 48)), ImageForm(size=(96, 96), mean=(0.5,), std=(0.5,))]
+FORMS = [ImageSpec(size=(48, 48)), ImageSpec(size=(96, 96), mean=(0.5,), std=(0.5,))]
 SIZES = [(640, 480), (200, 300), (120, 100), (30, 20)]
 
 
@@ -39,8 +39,8 @@ def decoded(monkeypatch):
 def prepared(photos, **options):
     data = dataset(photos, {"cutmix": 1.0}, **options)
     for split in (data.train, data.val):
-        for form in FORMS:
-            split.prepare(np.arange(len(split)), form, Path("cache/kdforge-decoded"), kdforge.Console(), writes=True)
+        for spec in FORMS:
+            split.prepare(np.arange(len(split)), spec, Path("cache/kdforge-decoded"), kdforge.Console(), writes=True)
     return data
 
 

@@ -15,7 +15,7 @@ import kdforge
 from helpers import ROOT, distance, log, recipe, supervised, weights
 from kdforge import UserError
 from kdforge.cli import main
-from kdforge.run_folder.checkpoints import Checkpoints
+from kdforge.engine.checkpoints import Checkpoints
 from kdforge.testing import check_loss
 
 

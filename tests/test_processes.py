@@ -59,7 +59,7 @@ def test_two_processes(images, alone, capfd):
 def test_the_comparison_fails_without_the_gather(images, alone):
     """Each process repeats its own rows in place of the other's."""
     Path("sabotage.py").write_text(
-        "import torch, kdforge.training.hardware as h\n"
+        "import torch, kdforge.runtime.hardware as h\n"
         "real = h.Hardware.gather\n"
         "def gather(self, tensor, counts):\n"
         "    own = torch.cat([tensor.detach()] * 3)[: sum(counts)]\n"
@@ -174,7 +174,7 @@ def test_a_mistake_is_reported_once(images):
 
 
 def test_micro_batches_repeat_their_random_numbers_and_update_statistics_once(images, monkeypatch):
-    from kdforge.training.step import Reading
+    from kdforge.engine.step import Reading
 
     seen, forward = [], Reading.forward
 

@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kdforge
 from helpers import custom, log, picture, recipe, supervised, write_folders
-from kdforge.errors import Interrupted
-from kdforge.training.step import Step
+from kdforge.engine.step import Step
+from kdforge.runtime.errors import Interrupted
 
 MARKUP = "<img src=x onerror=document.title=1>$a^$&amp;"
 

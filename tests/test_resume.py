@@ -20,9 +20,9 @@ import kdforge
 from helpers import KDFORGE, command, custom, distance, log, recipe, saved, stop_at
 from kdforge import RunError, UserError
 from kdforge.cli import main
-from kdforge.errors import Interrupted
-from kdforge.training.evaluation import Evaluation
-from kdforge.training.step import Step
+from kdforge.engine.evaluation import Evaluation
+from kdforge.engine.step import Step
+from kdforge.runtime.errors import Interrupted
 
 CHECKPOINT = Path("out/checkpoints/last.safetensors")
 
@@ -50,7 +50,7 @@ def test_stopping_anywhere_ends_bit_for_bit_the_same(images, precision):
 
 
 def test_a_signal_during_an_evaluation_stops_at_once_and_loses_nothing(images):
-    from kdforge.training.evaluation import Evaluation
+    from kdforge.engine.evaluation import Evaluation
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Evaluation, "__call__", lambda self: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60))
@@ -159,9 +159,9 @@ def test_changes_are_refused_by_name_but_moved_data_is_not(images):
 
 
 def test_the_automatic_precision_is_repeated(images, monkeypatch):
-    monkeypatch.setattr("kdforge.training.devices.native_precision", lambda device: "bf16")
+    monkeypatch.setattr("kdforge.runtime.devices.native_precision", lambda device: "bf16")
     stop_at(2, recipe(images, train={"precision": "auto"}))
-    monkeypatch.setattr("kdforge.training.devices.native_precision", lambda device: "fp32")
+    monkeypatch.setattr("kdforge.runtime.devices.native_precision", lambda device: "fp32")
     assert kdforge.resume("out").record["hardware"]["precision"] == "bf16"
 
 

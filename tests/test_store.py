@@ -12,7 +12,7 @@ import torch
 import kdforge
 from helpers import KDFORGE, NETS, custom, distance, recipe, saved
 from kdforge.cli import main
-from kdforge.teacher.frozen import Frozen
+from kdforge.teacher.frozen import FrozenModel
 
 EVERYTHING = 2 * 60 + 23  # two views of the training images, and the validation images
 
@@ -20,7 +20,7 @@ EVERYTHING = 2 * 60 + 23  # two views of the training images, and the validation
 @pytest.fixture
 def computed(monkeypatch):
     """Runs a recipe, and gives the number of samples that went through the teacher after the dry run."""
-    counts, call = [], Frozen.__call__
+    counts, call = [], FrozenModel.__call__
 
     def counting(self, inputs, keys):
         assert not any(module.training for module in self.model.modules())
@@ -33,7 +33,7 @@ def computed(monkeypatch):
         kdforge.run(tables, **options)
         return sum(count for count in counts if count > 4)
 
-    monkeypatch.setattr(Frozen, "__call__", counting)
+    monkeypatch.setattr(FrozenModel, "__call__", counting)
     return run
 
 

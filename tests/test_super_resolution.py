@@ -11,9 +11,9 @@ import kdforge
 from helpers import NETS, built, distance, job_of
 from kdforge import UserError
 from kdforge.cli import main
-from kdforge_plugins.super_resolution.edsr import Edsr
-from kdforge_plugins.super_resolution.fidelity import psnr, ssim
-from kdforge_plugins.super_resolution.pixels import as_bytes, shrunk
+from kdforge_plugins.vision.super_resolution.edsr import Edsr
+from kdforge_plugins.vision.super_resolution.fidelity import psnr, ssim
+from kdforge_plugins.vision.super_resolution.pixels import as_bytes, shrunk
 
 
 def shapes(seed, size):

@@ -21,11 +21,11 @@ import kdforge
 from helpers import KDFORGE, NOT_FOR_IMAGES, ROOT, custom, distance, job_of, log, recipe, saved, supervised, weights
 from kdforge import Outputs, Targets, UserError
 from kdforge.cli import main
+from kdforge.data.order import Order
+from kdforge.engine.checkpoints import Checkpoints
+from kdforge.engine.optimizer import rate_factor
 from kdforge.recipe.schema import Train
 from kdforge.registry.registry import Registry
-from kdforge.run_folder.checkpoints import Checkpoints
-from kdforge.training.optimizer import rate_factor
-from kdforge.views.order import Order
 from kdforge_plugins.evaluators.accuracy import Accuracy
 from kdforge_plugins.evaluators.relation import Relation
 
@@ -161,7 +161,7 @@ def test_mixed_precision_learns(images, precision):
 
 @pytest.mark.parametrize(("capabilities", "expected"), [({"avx2": True}, "fp32"), ({"avx512_bf16": True}, "bf16")])
 def test_precision_is_reduced_only_where_it_is_native(monkeypatch, capabilities, expected):
-    from kdforge.training.hardware import Hardware
+    from kdforge.runtime.hardware import Hardware
 
     if torch.cuda.is_available():
         pytest.skip("about CPUs")
@@ -218,7 +218,7 @@ def checkpoints(monkeypatch):
         )
         save(self, position, tensors)
 
-    monkeypatch.setattr("kdforge.training.loop._CHECKPOINT_GAP_SECONDS", 0)
+    monkeypatch.setattr("kdforge.engine.loop._CHECKPOINT_GAP_SECONDS", 0)
     monkeypatch.setattr(Checkpoints, "save", watching)
     return seen
 

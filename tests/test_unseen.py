@@ -13,9 +13,9 @@ from PIL import Image, PngImagePlugin
 import kdforge
 from helpers import custom, dataset, log, output, supervised
 from kdforge import SampleHashes, UserError
-from kdforge_plugins.datasets.rows import Row
-from kdforge_plugins.datasets.splitting import clusters_of, held_out
-from kdforge_plugins.images.likeness import likeness, sample_hashes
+from kdforge_plugins.tables.rows import Row
+from kdforge_plugins.tables.splitting import clusters_of, held_out
+from kdforge_plugins.vision.images.likeness import likeness, sample_hashes
 
 CLASSES, EACH, HELD = "abcd", 30, 48
 NOT_MUCH_ABOVE_CHANCE = 0.5

@@ -10,19 +10,19 @@ from PIL import Image
 
 from helpers import custom, job_of, recipe
 from kdforge import Console
-from kdforge_plugins.clips import dataset as clips
-from kdforge_plugins.clips.sources import Frames
-from kdforge_plugins.images import decode, split, store
-from kdforge_plugins.images.augment import Augment
-from kdforge_plugins.images.form import ImageForm
-from kdforge_plugins.images.likeness import likeness
-from kdforge_plugins.images.sizing import ForEvaluation, ForViews
-from kdforge_plugins.images.sources import Pixels
-from kdforge_plugins.models import probe
-from kdforge_plugins.models.image_model import ImageModel
-from kdforge_plugins.super_resolution import tiles
-from kdforge_plugins.super_resolution.pixels import SmallForm
+from kdforge_plugins.classify import probe
 from kdforge_plugins.text import split as text
+from kdforge_plugins.vision.clips import dataset as clips
+from kdforge_plugins.vision.clips.sources import Frames
+from kdforge_plugins.vision.images import decode, split, store
+from kdforge_plugins.vision.images.augment import Augment
+from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.images.likeness import likeness
+from kdforge_plugins.vision.images.sizing import ForEvaluation, ForViews
+from kdforge_plugins.vision.images.sources import Pixels
+from kdforge_plugins.vision.models.image_model import ImageModel
+from kdforge_plugins.vision.super_resolution import tiles
+from kdforge_plugins.vision.super_resolution.pixels import EnlargerSpec
 
 ROWS = np.arange(3)
 
@@ -43,36 +43,36 @@ def decoded(_):
 
 def views(_):
     sources = [Pixels(np.asarray(scene(seed)), "") for seed in ROWS]
-    forms = [ImageForm(size=(24, 32), fit=fit, crop_pct=0.9) for fit in ("crop", "pad", "squash")]
+    specs = [ImageSpec(size=(24, 32), fit=fit, crop_pct=0.9) for fit in ("crop", "pad", "squash")]
     augments = [None, Augment(), Augment(crop="padded", jitter=0.3, erase=0.5), Augment(mixup=1, cutmix=1)]
     augments += [Augment(policy=policy) for policy in ("randaugment", "trivialaugment", "augmix")]
     splits = (split.ImageSplit(sources, ROWS, augment=each) for each in augments)
-    return [batch for each in splits for batch in each.inputs(ROWS, 1, forms)]
+    return [batch for each in splits for batch in each.inputs(ROWS, 1, specs)]
 
 
 def kept_pixels(_):
-    return [sizing(scene()) for sizing in (ForViews(70), ForViews(190), ForEvaluation(ImageForm(size=(24, 32))))]
+    return [sizing(scene()) for sizing in (ForViews(70), ForViews(190), ForEvaluation(ImageSpec(size=(24, 32))))]
 
 
 def frames(folder):
     for number in range(7):
         scene(number).save(folder / f"{number}.png")
     clip = clips.ClipSplit([Frames(str(folder))], ROWS[:1], augment=Augment(), frames=3)
-    return clip.inputs(ROWS[:1], 1, [ImageForm(size=(16, 16))])
+    return clip.inputs(ROWS[:1], 1, [ImageSpec(size=(16, 16))])
 
 
 def cut_tiles(_):
     sources = [Pixels(np.asarray(scene()), "")]
     made = tiles.Tiles(sources, "", tiles.cut(sources, 3, 36, 0, Console(quiet=True)), 2, 24)
-    return [*made.inputs(ROWS, 1, [SmallForm(scale=2)]), 255 * made.truth(ROWS, 1)]
+    return [*made.inputs(ROWS, 1, [EnlargerSpec(scale=2)]), 255 * made.truth(ROWS, 1)]
 
 
 def tokens(_):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
     tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
-    form = text.TextForm(tokenizer=tokenizer.backend_tokenizer.to_str(), max_length=8, pad_id=0, segments=True)
+    spec = text.TextSpec(tokenizer=tokenizer.backend_tokenizer.to_str(), max_length=8, pad_id=0, segments=True)
     texts = [text.Text("", ("a b c d e f g h", "h g"))] * 3
-    (batch,) = text.TextSplit(texts, ROWS, augment=text.TextAugment(span=0.5, drop=0.2)).inputs(ROWS, 1, [form])
+    (batch,) = text.TextSplit(texts, ROWS, augment=text.TextAugment(span=0.5, drop=0.2)).inputs(ROWS, 1, [spec])
     return [100 * part for part in batch.values()]
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kdforge.parts.models import ModelContext
+from kdforge.api.models import ModelContext
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kdforge.errors import dotted, in_file
 from kdforge.recipe.options import validate
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.schema import Part, Recipe, Stage, Table, Term, Train
 from kdforge.recipe.source import Overrides, RecipeLike, Source, read_source
 from kdforge.registry.registry import Registry
+from kdforge.runtime.errors import dotted, in_file
 from kdforge.user_code.trust import named_by_a_folder
 
 

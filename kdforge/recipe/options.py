@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import pydantic
 from pydantic_core import ErrorDetails, to_jsonable_python
 
-from kdforge.errors import Problems, dotted, suggest
+from kdforge.runtime.errors import Problems, dotted, suggest
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kdforge.errors import UserError
 from kdforge.recipe.options import options_of, validate
 from kdforge.registry.registry import Registry
+from kdforge.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from kdforge.parts.data import Reading
+    from kdforge.api.data import Reading
 
 
 def recognise(registry: Registry, path: Path, task: str | None, options: Mapping[str, Any]) -> str:

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import NonNegativeFloat
 
-from kdforge.errors import Problems, dotted, suggest
-from kdforge.parts.loss import traits_of
+from kdforge.api.loss import traits_of
 from kdforge.recipe.options import options_of, validate
 from kdforge.recipe.recognise import recognise
 from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, UpTo, Views
 from kdforge.recipe.source import Source, refuse_undecodable
 from kdforge.registry.registry import Registry
+from kdforge.runtime.errors import Problems, dotted, suggest
 from kdforge.user_code.importer import watching_imports
 
 _TABLES = ("data", "augment", "teacher", "student", "train", "loss", "evaluator", "export")

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kdforge.errors import UserError, under
 from kdforge.recipe.options import options_of, plain
+from kdforge.runtime.errors import UserError, under
 from kdforge.user_code.sources import Code
 
 Share = Annotated[float, Field(ge=0, lt=1)]

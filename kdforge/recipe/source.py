@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kdforge.errors import UserError, in_file, suggest
-from kdforge.files import expanded
+from kdforge.runtime.errors import UserError, in_file, suggest
+from kdforge.runtime.files import expanded
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -13,8 +13,8 @@ from typing import Any
 
 import pluggy
 
-from kdforge.errors import UserError, suggest
 from kdforge.registry import hooks
+from kdforge.runtime.errors import UserError, suggest
 from kdforge.user_code.importer import import_file
 from kdforge.user_code.trust import UntrustedCode
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kdforge.files import digest
-from kdforge.identity import Hashes, outputs_key
-from kdforge.parts.models import Model
-from kdforge.training.hardware import Hardware
+from kdforge.api.models import Model
+from kdforge.runtime.files import digest
+from kdforge.runtime.hardware import Hardware
+from kdforge.teacher.identity import Hashes, outputs_key
 
 _CPU_CHUNK_NUMBERS = 1_300_000  # of input; larger chunks fall out of the cache
 
@@ -23,7 +23,7 @@ def count_of(inputs: Any) -> int:
     return len(tree_leaves(inputs)[0])
 
 
-class Frozen:
+class FrozenModel:
     """A model in evaluation mode whose outputs are rounded to the store's type, stored or not."""
 
     def __init__(self, model: Model, hardware: Hardware, code: Hashes) -> None:

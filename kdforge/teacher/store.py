@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from kdforge.files import digest, replacing
+from kdforge.runtime.files import digest, replacing
 
 _CHECKSUM = np.dtype("<u8")
 

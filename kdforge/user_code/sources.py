@@ -10,7 +10,7 @@ from importlib.metadata import Distribution, distribution
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from kdforge.files import digest
+from kdforge.runtime.files import digest
 
 type Modules = dict[str, tuple[Path, bytes]]
 """Each module's file and text, by its dotted name."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from kdforge.errors import UserError
+from kdforge.runtime.errors import UserError
 from kdforge.user_code.sources import Code
 
 _TRUST_CODE: ContextVar[bool | None] = ContextVar("trust_code", default=None)

@@ -10,7 +10,7 @@ def _lazy(*package: str, **targets: str) -> dict[str, str]:
 @hookimpl
 def kdforge_datasets() -> dict[str, str]:
     return _lazy(
-        "datasets",
+        "vision.datasets",
         folder="folder:Folder",
         table="table:Table",
         huggingface="huggingface:HuggingFace",
@@ -21,14 +21,16 @@ def kdforge_datasets() -> dict[str, str]:
         imagenet="torchvision_sets:ImageNet",
         sample="sample:Sample",
     ) | _lazy(
-        text="text.dataset:Texts", photographs="super_resolution.dataset:Photographs", clips="clips.dataset:Clips"
+        text="text.dataset:Texts",
+        photographs="vision.super_resolution.dataset:Photographs",
+        clips="vision.clips.dataset:Clips",
     )
 
 
 @hookimpl
 def kdforge_teachers() -> dict[str, str]:
     return _lazy(
-        "models",
+        "vision.models",
         coatnet="timm_family:CoAtNet",
         timm="timm_family:TimmTeacher",
         torchvision="torchvision_family:TorchvisionTeacher",
@@ -37,18 +39,18 @@ def kdforge_teachers() -> dict[str, str]:
         custom="custom_family:CustomTeacher",
         run="earlier_run:RunTeacher",
         onnx="onnx_teacher:OnnxTeacher",
-        ensemble="ensemble:Ensemble",
     ) | _lazy(
+        ensemble="classify.ensemble:Ensemble",
         transformers_text="text.family:TextTeacher",
-        edsr="super_resolution.models:EdsrTeacher",
-        custom_enlarger="super_resolution.models:OwnTeacher",
+        edsr="vision.super_resolution.models:EdsrTeacher",
+        custom_enlarger="vision.super_resolution.models:OwnTeacher",
     )
 
 
 @hookimpl
 def kdforge_students() -> dict[str, str]:
     return _lazy(
-        "models",
+        "vision.models",
         resnet="timm_family:ResNet",
         timm="timm_family:TimmStudent",
         torchvision="torchvision_family:TorchvisionStudent",
@@ -58,8 +60,8 @@ def kdforge_students() -> dict[str, str]:
         run="earlier_run:run_student",
     ) | _lazy(
         transformers_text="text.family:text_student",
-        edsr="super_resolution.models:EdsrStudent",
-        custom_enlarger="super_resolution.models:OwnStudent",
+        edsr="vision.super_resolution.models:EdsrStudent",
+        custom_enlarger="vision.super_resolution.models:OwnStudent",
     )
 
 
@@ -109,16 +111,16 @@ def kdforge_evaluators() -> dict[str, str]:
         cka="cka:Cka",
         rkd="rkd:Rkd",
         cost="cost:Cost",
-    ) | _lazy(fidelity="super_resolution.fidelity:Fidelity", temporal="clips.evaluator:Temporal")
+    ) | _lazy(fidelity="vision.super_resolution.fidelity:Fidelity", temporal="vision.clips.evaluator:Temporal")
 
 
 @hookimpl
 def kdforge_tasks() -> dict[str, str]:
     return _lazy(
-        classification="tasks.classification:Classification",
+        classification="vision.classify.task:Classification",
         text_classification="text.task:TextClassification",
-        super_resolution="super_resolution.task:SuperResolution",
-        clip_classification="clips.task:ClipClassification",
+        super_resolution="vision.super_resolution.task:SuperResolution",
+        clip_classification="vision.clips.task:ClipClassification",
     )
 
 

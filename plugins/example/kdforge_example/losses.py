@@ -16,8 +16,8 @@ class ProjectedCosine(nn.Module):
 
     def __init__(self, context: LossContext, *, hidden: PositiveInt = 256) -> None:
         super().__init__()
-        ours, theirs = context.student.embedding.shape[1], context.teacher.embedding.shape[1]
-        self.projection = nn.Sequential(nn.Linear(ours, hidden), nn.GELU(), nn.Linear(hidden, theirs))
+        student_width, teacher_width = context.student.embedding.shape[1], context.teacher.embedding.shape[1]
+        self.projection = nn.Sequential(nn.Linear(student_width, hidden), nn.GELU(), nn.Linear(hidden, teacher_width))
 
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
         return 1 - F.cosine_similarity(self.projection(student.embedding), teacher.embedding.detach()).mean()

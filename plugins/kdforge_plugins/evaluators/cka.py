@@ -10,7 +10,9 @@ class Cka(OnEmbeddings):
     """
 
     def measure(self, student: Tensor, teacher: Tensor) -> dict[str, float]:
-        ours, theirs = ((side - side.mean(0)).flatten(1).double() for side in (student, teacher))
+        student, teacher = ((side - side.mean(0)).flatten(1).double() for side in (student, teacher))
         return {
-            "cka.linear": float((ours.T @ theirs).square().sum() / (ours.T @ ours).norm() / (theirs.T @ theirs).norm())
+            "cka.linear": float(
+                (student.T @ teacher).square().sum() / (student.T @ student).norm() / (teacher.T @ teacher).norm()
+            )
         }

@@ -26,10 +26,12 @@ class Relation(OnEmbeddings):
 
     def measure(self, student: Tensor, teacher: Tensor) -> dict[str, float]:
         groups = -(-len(student) // self._neighbours)
-        ours, theirs = _standardised(student), _standardised(teacher)
-        moments = student.new_zeros(3, 3, dtype=torch.float64)  # of (1, ours, theirs)
+        student_points, teacher_points = _standardised(student), _standardised(teacher)
+        moments = student.new_zeros(3, 3, dtype=torch.float64)  # of (1, student_points, teacher_points)
         for group in range(groups):
-            for x, y in zip(_distances(ours[group::groups]), _distances(theirs[group::groups]), strict=True):
+            for x, y in zip(
+                _distances(student_points[group::groups]), _distances(teacher_points[group::groups]), strict=True
+            ):
                 columns = torch.stack([torch.ones_like(x), x, y]).double()
                 moments += columns @ columns.T
         means = moments[0, 1:] / moments[0, 0]

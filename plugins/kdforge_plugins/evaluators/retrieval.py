@@ -33,8 +33,8 @@ class Retrieval(EachModel):
     def compute(self) -> dict[str, float]:
         metrics, (kept, labels) = super().compute(), self.gathered()
         if len(kept) == 2 and len(labels) > 1:
-            ours, theirs = (nearest(side, max(self._ks))[1] for side in kept.values())
+            student, teacher = (nearest(side, max(self._ks))[1] for side in kept.values())
             for k in self._ks:
-                shared = (theirs[:, :k, None] == ours[:, None, :k]).any(2)
+                shared = (teacher[:, :k, None] == student[:, None, :k]).any(2)
                 metrics[f"retrieval.overlap_at_{k}"] = float(shared.double().mean())
         return metrics

@@ -25,8 +25,10 @@ class Rkd(OnEmbeddings):
     def measure(self, student: Tensor, teacher: Tensor) -> dict[str, float]:
         count = max(1, round(len(student) / self._batch_size))
         batches = [
-            (Outputs(embedding=ours), Outputs(embedding=theirs), Targets())
-            for ours, theirs in zip(student.tensor_split(count), teacher.tensor_split(count), strict=True)
+            (Outputs(embedding=student_batch), Outputs(embedding=teacher_batch), Targets())
+            for student_batch, teacher_batch in zip(
+                student.tensor_split(count), teacher.tensor_split(count), strict=True
+            )
         ]
         distance = float(torch.stack([rkd_distance(*batch) for batch in batches]).mean())
         angle = float(torch.stack([rkd_angle(*batch) for batch in batches]).mean())

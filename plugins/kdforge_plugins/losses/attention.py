@@ -17,5 +17,5 @@ class Attention(MapLoss):
         super().__init__(context, features, project=False, spatial=True)
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
-        ours, theirs = (F.normalize((maps * maps).sum(1).flatten(1)) for maps in (student, teacher))
-        return F.mse_loss(ours, theirs)
+        student_energy, teacher_energy = (F.normalize((maps * maps).sum(1).flatten(1)) for maps in (student, teacher))
+        return F.mse_loss(student_energy, teacher_energy)

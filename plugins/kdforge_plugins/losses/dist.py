@@ -22,8 +22,10 @@ def dist(
     T² · [beta · (1 - mean Pearson of p_s and p_t by row) + gamma · (1 - the same by column)], for p = softmax(z / T)
     of (B, C). Huang et al. 2022, "Knowledge Distillation from A Stronger Teacher".
     """
-    ours, theirs = ((logits / temperature).softmax(1) for logits in both(student.logits, teacher.logits))
-    return temperature**2 * (beta * (1 - _pearson(ours, theirs, 1)) + gamma * (1 - _pearson(ours, theirs, 0)))
+    student_odds, teacher_odds = ((logits / temperature).softmax(1) for logits in both(student.logits, teacher.logits))
+    return temperature**2 * (
+        beta * (1 - _pearson(student_odds, teacher_odds, 1)) + gamma * (1 - _pearson(student_odds, teacher_odds, 0))
+    )
 
 
 def _pearson(first: Tensor, second: Tensor, dim: int) -> Tensor:

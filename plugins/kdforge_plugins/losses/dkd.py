@@ -26,12 +26,15 @@ def dkd(
     """
     if student.logits.shape[1] <= 2:
         raise UserError("needs three classes or more: with two, there is only one other class. Use `hkd`.")
-    ours, theirs = (logits / temperature for logits in both(student.logits, teacher.logits))
+    student_logits, teacher_logits = (logits / temperature for logits in both(student.logits, teacher.logits))
 
     def by_row(labels: Tensor) -> Tensor:
-        (our_split, our_others), (their_split, their_others) = _decoupled(ours, labels), _decoupled(theirs, labels)
-        split = (their_split.exp() * (their_split - our_split)).sum(1)
-        return alpha * split + beta * (their_others.exp() * (their_others - our_others)).sum(1)
+        (student_split, student_others), (teacher_split, teacher_others) = (
+            _decoupled(student_logits, labels),
+            _decoupled(teacher_logits, labels),
+        )
+        split = (teacher_split.exp() * (teacher_split - student_split)).sum(1)
+        return alpha * split + beta * (teacher_others.exp() * (teacher_others - student_others)).sum(1)
 
     return temperature**2 * labelled_mean(over_labels(targets, by_row), targets)
 

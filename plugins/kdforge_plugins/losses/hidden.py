@@ -21,14 +21,17 @@ class Hidden(nn.Module):
         self.pairs = features
         widths = [[side.shape[2] for side in sequences_of(context.student, context.teacher, p)[:2]] for p in features]
         self.projections = nn.ModuleList(
-            nn.Identity() if ours == theirs else nn.Linear(ours, theirs) for ours, theirs in widths
+            nn.Identity() if student_width == teacher_width else nn.Linear(student_width, teacher_width)
+            for student_width, teacher_width in widths
         )
 
     @without_autocast
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
         errors = []
         for pair, projection in zip(self.pairs, self.projections, strict=True):
-            ours, theirs, real = sequences_of(student, teacher, pair)
-            ours, theirs = (F.layer_norm(side, theirs.shape[2:]) for side in (projection(ours), theirs))
-            errors.append(pair.weight * mean_over((ours - theirs).square().mean(2), real))
+            student_states, teacher_states, real = sequences_of(student, teacher, pair)
+            student_states, teacher_states = (
+                F.layer_norm(side, teacher_states.shape[2:]) for side in (projection(student_states), teacher_states)
+            )
+            errors.append(pair.weight * mean_over((student_states - teacher_states).square().mean(2), real))
         return torch.stack(errors).sum()

@@ -16,8 +16,8 @@ class Hint(MapLoss):
     def __init__(self, context: LossContext, *, features: Features = pairs("stage3", "stage4")) -> None:
         super().__init__(context, features, project=False)
         self.predictors = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(ours, theirs, 1, bias=False), nn.BatchNorm2d(theirs))
-            for ours, theirs in self.channels
+            nn.Sequential(nn.Conv2d(student_width, teacher_width, 1, bias=False), nn.BatchNorm2d(teacher_width))
+            for student_width, teacher_width in self.channels
         )
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:

@@ -24,11 +24,11 @@ def hkd(
     T² · mean over B of KL(softmax(sharpen · z_t / T) ‖ softmax(z_s / T)), for logits z of (B, C).
     Hinton et al. 2015, "Distilling the Knowledge in a Neural Network"; `standardize` is Sun et al. 2024.
     """
-    ours, theirs = both(student.logits, teacher.logits)
+    student_logits, teacher_logits = both(student.logits, teacher.logits)
     if standardize:
-        ours, theirs = _standardized(ours), _standardized(theirs)
+        student_logits, teacher_logits = _standardized(student_logits), _standardized(teacher_logits)
     temperature = temperature or (2.0 if standardize else 4.0)
-    return temperature**2 * kl_rows(ours / temperature, theirs * sharpen / temperature).mean()
+    return temperature**2 * kl_rows(student_logits / temperature, teacher_logits * sharpen / temperature).mean()
 
 
 def _standardized(logits: Tensor) -> Tensor:

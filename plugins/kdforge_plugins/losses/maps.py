@@ -83,21 +83,23 @@ class MapLoss(nn.Module):
         self.projections = nn.ModuleList()
         self.channels = []
         for pair in features:
-            ours, theirs = same_size(map_of(context.student, pair.student), map_of(context.teacher, pair.teacher))
-            if spatial and ours.shape[2:].numel() == 1:
+            student_map, teacher_map = same_size(
+                map_of(context.student, pair.student), map_of(context.teacher, pair.teacher)
+            )
+            if spatial and student_map.shape[2:].numel() == 1:
                 advice = "Choose an earlier stage, or a larger size for the model."
                 raise UserError(
                     f'"{pair.student}" is 1x1 here, so this loss on positions can\'t vary. {advice}', "features"
                 )
-            widths = ours.shape[1], theirs.shape[1]
+            widths = student_map.shape[1], teacher_map.shape[1]
             learned = project == "always" or (project and widths[0] != widths[1])
             self.projections.append(nn.Conv2d(*widths, 1) if learned else nn.Identity())
             self.channels.append(widths)
 
     def maps(self, student: Outputs, teacher: Outputs) -> Iterator[tuple[Tensor, Tensor]]:
         for pair, projection in zip(self.pairs, self.projections, strict=True):
-            ours, theirs = same_size(*both(map_of(student, pair.student), map_of(teacher, pair.teacher)))
-            yield projection(ours), theirs
+            student_map, teacher_map = same_size(*both(map_of(student, pair.student), map_of(teacher, pair.teacher)))
+            yield projection(student_map), teacher_map
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
         """The loss for the pair at position `number`."""

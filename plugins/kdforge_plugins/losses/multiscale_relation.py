@@ -36,8 +36,10 @@ class MultiscaleRelation(MapLoss):
         self.relation, self.scales = relation, scales
         self.total_weight = sum(pair.weight for pair in features)
         if relation == "distance":
-            width = max(theirs for _, theirs in self.channels)
-            self.projections = nn.ModuleList(nn.Linear(ours, width, bias=False) for ours, _ in self.channels)
+            width = max(teacher_width for _, teacher_width in self.channels)
+            self.projections = nn.ModuleList(
+                nn.Linear(student_width, width, bias=False) for student_width, _ in self.channels
+            )
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
         sizes = [tuple(max(1, int(side * scale)) for side in student.shape[2:]) for scale in self.scales]
@@ -47,9 +49,12 @@ class MultiscaleRelation(MapLoss):
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
         if self.relation == "gram":
             return super().forward(student, teacher, targets) / self.total_weight
-        ours, theirs = [], []
+        student_distances, teacher_distances = [], []
         for pair, projection in zip(self.pairs, self.projections, strict=True):
             own, other = both(map_of(student, pair.student), map_of(teacher, pair.teacher))
-            ours.append(relative_distances(projection(own.mean((2, 3)))))
-            theirs.append(relative_distances(other.mean((2, 3))))
-        return F.huber_loss(self.weighted_sum(ours) / self.total_weight, self.weighted_sum(theirs) / self.total_weight)
+            student_distances.append(relative_distances(projection(own.mean((2, 3)))))
+            teacher_distances.append(relative_distances(other.mean((2, 3))))
+        return F.huber_loss(
+            self.weighted_sum(student_distances) / self.total_weight,
+            self.weighted_sum(teacher_distances) / self.total_weight,
+        )

@@ -37,19 +37,19 @@ class Ofa(nn.Module):
 
     @without_autocast
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
-        ours, theirs = both(student.logits, teacher.logits)
-        soft = (theirs / self.temperature).softmax(1)
+        student_logits, teacher_logits = both(student.logits, teacher.logits)
+        soft = (teacher_logits / self.temperature).softmax(1)
 
         def enhanced(labels: Tensor) -> Tensor:
             hot = F.one_hot(labels, soft.shape[1]).to(soft.dtype) * targets.labelled[:, None]
             return (soft + hot) ** self.exponent - hot
 
-        every = [ours]
+        every = [student_logits]
         for name, branch in zip(self.stages, self.branches, strict=True):
             maps = precise(map_of(student, name))
             every.append(branch(pooled_to(maps, tuple(min(side, _BRANCH_SIDE) for side in maps.shape[2:]))))
         return -(over_labels(targets, enhanced) * (torch.stack(every) / self.temperature).log_softmax(2)).sum() / len(
-            ours
+            student_logits
         )
 
 

@@ -15,8 +15,8 @@ def pkt(student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
     K_t · log(K_t / K_s). Passalis and Tefas 2018,
     "Learning Deep Representations with Probabilistic Knowledge Transfer".
     """
-    ours, theirs = map(_affinities, both(student.embedding, teacher.embedding))
-    return (theirs * ((theirs + _TINY) / (ours + _TINY)).log()).mean()
+    student_odds, teacher_odds = map(_affinities, both(student.embedding, teacher.embedding))
+    return (teacher_odds * ((teacher_odds + _TINY) / (student_odds + _TINY)).log()).mean()
 
 
 def _affinities(points: Tensor) -> Tensor:

@@ -22,20 +22,20 @@ class Review(MapLoss):
     def __init__(self, context: LossContext, *, features: Features = pairs("stage3", "stage4")) -> None:
         super().__init__(context, features, project=False)
         width = min(_MOST_WIDTH, self.channels[-1][0])
-        self.entries = nn.ModuleList(_normed(ours, width, 1) for ours, _ in self.channels)
+        self.entries = nn.ModuleList(_normed(student_width, width, 1) for student_width, _ in self.channels)
         self.gates = nn.ModuleList(nn.Conv2d(2 * width, 2, 1) for _ in features[:-1])
-        self.exits = nn.ModuleList(_normed(width, theirs, 3) for _, theirs in self.channels)
+        self.exits = nn.ModuleList(_normed(width, teacher_width, 3) for _, teacher_width in self.channels)
 
     @without_autocast
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
         errors, deeper = [], None
-        for number, (ours, theirs) in reversed(list(enumerate(self.maps(student, teacher)))):
-            blend = self.entries[number](ours)
+        for number, (student_map, teacher_map) in reversed(list(enumerate(self.maps(student, teacher)))):
+            blend = self.entries[number](student_map)
             if deeper is not None:
                 deeper = F.interpolate(deeper, blend.shape[2:])
                 gates = self.gates[number](torch.cat([blend, deeper], 1)).sigmoid()
                 blend = blend * gates[:, :1] + deeper * gates[:, 1:]
-            errors.append(self.compare(self.exits[number](blend), theirs, number))
+            errors.append(self.compare(self.exits[number](blend), teacher_map, number))
             deeper = blend
         return self.weighted_sum(errors[::-1])
 

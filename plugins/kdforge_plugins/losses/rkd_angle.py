@@ -30,11 +30,11 @@ def rkd_angle(
     "softmax" is not from that paper: it averages over pairs (i, j) the KL between softmaxes over k of a_ijk / T,
     with i, j and k all different. Cosines come from distances, a block of anchors at a time, in O(B²) memory.
     """
-    ours, theirs = both(student.embedding, teacher.embedding)
-    if len(ours) < 3:
-        return ours.sum() * 0
-    sides = map(near_float64, (ours, theirs))
-    return _Angles.apply(*sides, temperature if form == "softmax" else None).to(ours.device)
+    student_points, teacher_points = both(student.embedding, teacher.embedding)
+    if len(student_points) < 3:
+        return student_points.sum() * 0
+    sides = map(near_float64, (student_points, teacher_points))
+    return _Angles.apply(*sides, temperature if form == "softmax" else None).to(student_points.device)
 
 
 class _Cosines:
@@ -54,17 +54,17 @@ class _Cosines:
         return block.add_(q[:, None]).mul_(r[:, :, None]).mul_(r[:, None])
 
 
-def _huber(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss and its slope in `ours`."""
-    gap = torch.sub(ours, theirs, out=theirs).view(-1)
+def _huber(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss and its slope in `student`."""
+    gap = torch.sub(student, teacher, out=teacher).view(-1)
     slope = gap.clamp(-1, 1)
-    return slope.dot(gap) - slope.dot(slope) / 2, slope.view_as(ours)
+    return slope.dot(gap) - slope.dot(slope) / 2, slope.view_as(student)
 
 
-def _softmax(ours: Tensor, theirs: Tensor, first_anchor: int) -> tuple[Tensor, Tensor]:
-    """The summed loss and its slope in `ours`. Rows with j = i are the same on both sides, and so add nothing."""
+def _softmax(student: Tensor, teacher: Tensor, first_anchor: int) -> tuple[Tensor, Tensor]:
+    """The summed loss and its slope in `student`. Rows with j = i are the same on both sides, and so add nothing."""
     logs = []
-    for logits in (ours, theirs):
+    for logits in (student, teacher):
         logits.diagonal(0, 1, 2).fill_(MASKED)  # k = j
         logits.diagonal(first_anchor, 0, 2).fill_(MASKED)  # k = i
         logs.append(logits.log_softmax(2))
@@ -86,16 +86,16 @@ class _Angles(torch.autograd.Function):
         crowded = student.is_cuda or bool(((squares > 0) & (squares < _FLOAT32_RANGE)).any())
         dtype = torch.float64 if crowded else student.dtype
         step = min(count, max(1, _BLOCK_NUMBERS.get(student.device.type, 2**18) // count**2))
-        ours, theirs = (_Cosines(side, dtype, step, temperature or 1) for side in squares)
+        student_cosines, teacher_cosines = (_Cosines(side, dtype, step, temperature or 1) for side in squares)
 
-        total, q_slope = points.new_zeros(()), torch.zeros_like(ours.q)
+        total, q_slope = points.new_zeros(()), torch.zeros_like(student_cosines.q)
         for first in range(0, count, step):
             anchors = slice(first, first + step)
-            cosines, r = ours.at(anchors), ours.r[anchors]
+            cosines, r = student_cosines.at(anchors), student_cosines.r[anchors]
             if temperature is None:
-                value, slope = _huber(cosines, theirs.at(anchors))
+                value, slope = _huber(cosines, teacher_cosines.at(anchors))
             else:
-                value, slope = _softmax(cosines, theirs.at(anchors), first)
+                value, slope = _softmax(cosines, teacher_cosines.at(anchors), first)
             total += value
             through_r = _over_both_arms(cosines.mul_(slope), symmetric=temperature is None)
             slope.mul_(r[:, :, None]).mul_(r[:, None])

@@ -28,8 +28,10 @@ def rkd_distance(
     "softmax" is not from that paper: it averages over rows the KL between softmaxes of -distance / T, leaving out
     each sample's distance to itself, which would otherwise take all the mass.
     """
-    ours, theirs = map(relative_distances, both(student.embedding, teacher.embedding))
+    student_distances, teacher_distances = map(relative_distances, both(student.embedding, teacher.embedding))
     if form == "huber":
-        return F.huber_loss(ours, theirs)
-    itself = torch.eye(len(ours), dtype=torch.bool, device=ours.device)
-    return kl_rows(*((-side / temperature).masked_fill(itself, MASKED) for side in (ours, theirs))).mean()
+        return F.huber_loss(student_distances, teacher_distances)
+    itself = torch.eye(len(student_distances), dtype=torch.bool, device=student_distances.device)
+    return kl_rows(
+        *((-side / temperature).masked_fill(itself, MASKED) for side in (student_distances, teacher_distances))
+    ).mean()

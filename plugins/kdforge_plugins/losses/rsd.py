@@ -21,20 +21,22 @@ class Rsd(nn.Module):
     ) -> None:
         super().__init__()
         self.kappa = kappa
-        ours, theirs = context.student.embedding.shape[1], context.teacher.embedding.shape[1]
+        student_width, teacher_width = context.student.embedding.shape[1], context.teacher.embedding.shape[1]
         self.projection = nn.Sequential(
-            nn.Linear(ours, 2 * ours, bias=False),
-            nn.BatchNorm1d(2 * ours),
+            nn.Linear(student_width, 2 * student_width, bias=False),
+            nn.BatchNorm1d(2 * student_width),
             nn.GELU(),
-            nn.Linear(2 * ours, theirs, bias=False),
+            nn.Linear(2 * student_width, teacher_width, bias=False),
         )
 
     @without_autocast
     def forward(self, student: Outputs, teacher: Outputs, targets: Targets) -> Tensor:
-        ours, theirs = both(student.embedding, teacher.embedding)
-        ours, theirs = _standardised(self.projection(ours)), _standardised(theirs)
-        diagonal = (ours * theirs).mean(0)
-        everything = (ours @ ours.T * (theirs @ theirs.T)).sum() / len(ours) ** 2  # ‖R‖², from (B, B) matrices
+        student_points, teacher_points = both(student.embedding, teacher.embedding)
+        student_points, teacher_points = _standardised(self.projection(student_points)), _standardised(teacher_points)
+        diagonal = (student_points * teacher_points).mean(0)
+        everything = (student_points @ student_points.T * (teacher_points @ teacher_points.T)).sum() / len(
+            student_points
+        ) ** 2  # ‖R‖², from (B, B) matrices
         return (diagonal - 1).square().sum() + self.kappa * (everything - diagonal.square().sum())
 
 

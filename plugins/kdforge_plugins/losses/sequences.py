@@ -11,13 +11,24 @@ from kdforge_plugins.losses.numerics import both
 
 def sequences_of(student: Outputs, teacher: Outputs, pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
     """Both sides' (B, positions, width), and (B, positions) for where there is no padding."""
-    ours, theirs = both(student.features[pair.student], teacher.features[pair.teacher])
-    if ours.ndim != 3 or theirs.ndim != 3 or ours.shape[1] != theirs.shape[1] or ours.shape[1] < 2:
-        shapes = f"{tuple(ours.shape[1:])} and {tuple(theirs.shape[1:])}"
+    student_sequence, teacher_sequence = both(student.features[pair.student], teacher.features[pair.teacher])
+    if (
+        student_sequence.ndim != 3
+        or teacher_sequence.ndim != 3
+        or student_sequence.shape[1] != teacher_sequence.shape[1]
+        or student_sequence.shape[1] < 2
+    ):
+        shapes = f"{tuple(student_sequence.shape[1:])} and {tuple(teacher_sequence.shape[1:])}"
         raise UserError(
             f"needs (positions, width) with the same two or more positions on both sides, not {shapes}.", "features"
         )
-    return ours, theirs, ours.new_ones(ours.shape[:2], dtype=torch.bool) if student.mask is None else student.mask
+    return (
+        student_sequence,
+        teacher_sequence,
+        student_sequence.new_ones(student_sequence.shape[:2], dtype=torch.bool)
+        if student.mask is None
+        else student.mask,
+    )
 
 
 def cosines(sequences: Tensor) -> Tensor:

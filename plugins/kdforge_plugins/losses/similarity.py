@@ -17,5 +17,5 @@ class Similarity(MapLoss):
         super().__init__(context, features, project=False)
 
     def compare(self, student: Tensor, teacher: Tensor, number: int) -> Tensor:
-        ours, theirs = (F.normalize(rows @ rows.T) for rows in (flat(student), flat(teacher)))
-        return F.mse_loss(ours, theirs)
+        student_gram, teacher_gram = (F.normalize(rows @ rows.T) for rows in (flat(student), flat(teacher)))
+        return F.mse_loss(student_gram, teacher_gram)

@@ -19,8 +19,11 @@ def temporal_relation(
     """
     errors = []
     for pair in features:
-        ours, theirs, real = sequences_of(student, teacher, pair)
+        student_sequence, teacher_sequence, real = sequences_of(student, teacher, pair)
         errors.append(
-            pair.weight * mean_over((cosines(ours) - cosines(theirs)).square(), real[:, None] & real[..., None])
+            pair.weight
+            * mean_over(
+                (cosines(student_sequence) - cosines(teacher_sequence)).square(), real[:, None] & real[..., None]
+            )
         )
     return torch.stack(errors).sum()

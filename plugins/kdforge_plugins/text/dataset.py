@@ -10,10 +10,11 @@ import numpy as np
 from pydantic import Field
 
 from kdforge import UserError
-from kdforge_plugins.datasets.archives import unpacked
-from kdforge_plugins.datasets.arrow import has_parquet, parts_of
-from kdforge_plugins.datasets.columns import (
+from kdforge_plugins.tables.archives import unpacked
+from kdforge_plugins.tables.arrow import has_parquet, parts_of
+from kdforge_plugins.tables.columns import (
     COMMON_NAMES,
+    IMAGE_NAMES,
     PLAIN_ENDINGS,
     Column,
     LabelColumn,
@@ -22,13 +23,12 @@ from kdforge_plugins.datasets.columns import (
     has_column,
     tables_at,
 )
-from kdforge_plugins.datasets.contents import text_columns
-from kdforge_plugins.datasets.files import starts_with_images
-from kdforge_plugins.datasets.labelled import ClassDataset, refuse_marks, refuse_scores_and_lists
-from kdforge_plugins.datasets.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
-from kdforge_plugins.datasets.sheet import ENDINGS, Sheet, as_cell, read_any, read_lines
-from kdforge_plugins.datasets.table import IMAGE_NAMES
+from kdforge_plugins.tables.contents import text_columns
+from kdforge_plugins.tables.labelled import ClassDataset, refuse_marks, refuse_scores_and_lists
+from kdforge_plugins.tables.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
+from kdforge_plugins.tables.table_file import ENDINGS, TableFile, as_cell, read_any, read_lines
 from kdforge_plugins.text.split import Text, TextAugment, TextSplit
+from kdforge_plugins.vision.datasets.files import starts_with_images
 
 _SPLITS = SPLITS_WITH_DEV | {name: name for name in UNLABELLED}
 _TOTAL = r"((grand |sub ?)?totals?|sum|count|mean|average):?"
@@ -55,16 +55,16 @@ class TextTable:
     separator: Annotated[str | None, Field(min_length=1, max_length=1), "unset: found from the first line"] = None
     encoding: str = "utf-8-sig"
 
-    def sheet(self, path: Path, rows: int | None = None) -> Sheet:
+    def table_file(self, path: Path, rows: int | None = None) -> TableFile:
         ending = path.suffix.lower()
         if ending == ".txt" and not self.separator:
             return read_lines(path, self.encoding, self.text_column or "text")
         return read_any(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
 
-    def rows_of(self, sheet: Sheet, split: str, reader: Reader | None = None) -> list[Row]:
+    def rows_of(self, table_file: TableFile, split: str, reader: Reader | None = None) -> list[Row]:
         reader = reader or Reader(_NAMES, self, _SPLITS, plainly=True)
         rows = []
-        for place, own_split, cell in reader.rows(sheet, split):
+        for place, own_split, cell in reader.rows(table_file, split):
             parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
             # Whole numbers are saved as 1.0 from a column that has gaps.
             label = cell["label"] and re.sub(r"^(-?\d+)\.0$", r"\1", cell["label"])
@@ -98,8 +98,8 @@ class Texts(TextTable, ClassDataset):
         path = unpacked(path)
         for table in tables_at(path, ENDINGS):
             with suppress(UserError):
-                sheet = TextTable().sheet(table, rows=50) if table.suffix.lower() in ENDINGS else None
-                if sheet and _holds_texts(sheet) and not has_column(sheet, IMAGE_NAMES):
+                table_file = TextTable().table_file(table, rows=50) if table.suffix.lower() in ENDINGS else None
+                if table_file and _holds_texts(table_file) and not has_column(table_file, IMAGE_NAMES):
                     return 0.5 if starts_with_images(table.parent) else 4
         if path.is_file():
             return 0.5 * (path.suffix.lower() in (*ENDINGS, ".txt", ".parquet"))
@@ -108,38 +108,41 @@ class Texts(TextTable, ClassDataset):
     def rows(self) -> list[Row]:
         self._names: list[str] = []
         rows, reader = [], Reader(_NAMES, self, _SPLITS, self.reads_plainly)
-        for sheet, split in self._sheets(reader):
-            sheet = self._with_columns_found(reader, sheet)
-            rows += self.rows_of(sheet, split, reader)
-            self.console.note(reader.describe(sheet))
+        for table_file, split in self._table_files(reader):
+            table_file = self._with_columns_found(reader, table_file)
+            rows += self.rows_of(table_file, split, reader)
+            self.console.note(reader.describe(table_file))
             if split == "train" or not self.facts:  # so that `predict` reads a table's same columns
-                columns = {f"{role}_column": reader.column(sheet, role, False) for role in ("text", "pair")}
-                self.facts = {key: "" if number is None else sheet.header[number] for key, number in columns.items()}
+                columns = {f"{role}_column": reader.column(table_file, role, False) for role in ("text", "pair")}
+                self.facts = {
+                    key: "" if number is None else table_file.header[number] for key, number in columns.items()
+                }
         return rows
 
-    def _with_columns_found(self, reader: Reader, sheet: Sheet) -> Sheet:
+    def _with_columns_found(self, reader: Reader, table_file: TableFile) -> TableFile:
         """The first table settles which columns hold texts."""
         if self.reads_plainly:
-            return sheet
-        texts = [] if self.facts else text_columns(sheet, reader.unused(sheet))
+            return table_file
+        texts = [] if self.facts else text_columns(table_file, reader.unused(table_file))
         roles = [role for role in ("text", "pair") if getattr(self, f"{role}_column") is None]
-        roles = [role for role in roles if reader.column(sheet, role, False) is None]
+        roles = [role for role in roles if reader.column(table_file, role, False) is None]
         if roles and len(texts) > len(roles):
-            names = some(f'"{sheet.header[number]}"' for number in texts)
+            names = some(f'"{table_file.header[number]}"' for number in texts)
             raise UserError(
-                f'{names} in {sheet.path} could each be the {roles[0]}. Name one here, or "".', f"{roles[0]}_column"
+                f'{names} in {table_file.path} could each be the {roles[0]}. Name one here, or "".',
+                f"{roles[0]}_column",
             )
-        reader.found |= {role: sheet.header[number] for role, number in zip(roles, texts, strict=False)}
-        return reader.with_labels_found(sheet)
+        reader.found |= {role: table_file.header[number] for role, number in zip(roles, texts, strict=False)}
+        return reader.with_labels_found(table_file)
 
-    def _sheets(self, reader: Reader) -> Iterator[tuple[Sheet, str]]:
+    def _table_files(self, reader: Reader) -> Iterator[tuple[TableFile, str]]:
         path = self.path and unpacked(self.path)
         if path and not self.name and not (has_parquet(path) if path.is_dir() else path.suffix.lower() == ".parquet"):
             every = tables_at(path, PLAIN_ENDINGS if self.reads_plainly else ENDINGS)
             tables = reader.tables(path, [table for table in every if self._is_candidate(table)] or every)
             if unused := [table.name for table in every if table not in dict(tables)]:
                 self.console.note(f"Not using {some(unused)}.")
-            yield from ((self.sheet(table), split) for table, split in tables)
+            yield from ((self.table_file(table), split) for table, split in tables)
         else:
             for name, part in parts_of(self.name, self.config, path, self.console, self.reads_plainly):
                 yield self._sheet_of(name, part, reader), split_in_name(name, _SPLITS) or "train"
@@ -147,14 +150,14 @@ class Texts(TextTable, ClassDataset):
     def _is_candidate(self, table: Path) -> bool:
         """A .json file may be anything, such as a data set's description."""
         with suppress(UserError):
-            return table.suffix.lower() != ".json" or _holds_texts(self.sheet(table, rows=50))
+            return table.suffix.lower() != ".json" or _holds_texts(self.table_file(table, rows=50))
         return bool(split_in_name(table.stem, _SPLITS))
 
-    def _sheet_of(self, name: str, part: Any, reader: Reader) -> Sheet:
+    def _sheet_of(self, name: str, part: Any, reader: Reader) -> TableFile:
         """By the library's convention, a negative number in a column of classes is no label."""
-        sheet = Sheet(Path(name), list(part.features), [])
-        columns = [[""] * len(part)] * len(sheet.header)
-        roles = {reader.column(sheet, role, needs_labels=False): role for role in _NAMES}
+        table_file = TableFile(Path(name), list(part.features), [])
+        columns = [[""] * len(part)] * len(table_file.header)
+        roles = {reader.column(table_file, role, needs_labels=False): role for role in _NAMES}
         for number, (column, feature) in enumerate(part.features.items()):
             names = getattr(feature, "names", None)
             if number in roles or names or "string" in getattr(feature, "dtype", ""):
@@ -163,8 +166,8 @@ class Texts(TextTable, ClassDataset):
                     values = [None if value is None or value < 0 else names[value] for value in values]
                     self._names = self._names or (names if roles.get(number) == "label" else [])
                 columns[number] = list(map(as_cell, values))
-        sheet.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
-        return sheet
+        table_file.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
+        return table_file
 
     def declared_classes(self) -> list[str]:
         return self._names
@@ -189,7 +192,7 @@ class Texts(TextTable, ClassDataset):
     def extra_rows(self, listed: list[Row]) -> list[Row]:
         if self.unlabelled and not self.unlabelled.is_file():
             raise UserError(f"{self.unlabelled} is a folder. Name one file of texts.", "unlabelled")
-        return self.rows_of(self.sheet(self.unlabelled), UNLABELLED[0]) if self.unlabelled else []
+        return self.rows_of(self.table_file(self.unlabelled), UNLABELLED[0]) if self.unlabelled else []
 
     def scanned(self, sources: list[Text]) -> list[bytes | str]:
         return [text.content + text.likeness if text.parts[0] else "has no text" for text in sources]
@@ -198,5 +201,5 @@ class Texts(TextTable, ClassDataset):
         return TextSplit(sources, labels, contents, self.augment if training else TextAugment(), self.seed)
 
 
-def _holds_texts(sheet: Sheet) -> bool:
-    return has_column(sheet, _NAMES["text"]) or bool(text_columns(sheet, range(len(sheet.header))))
+def _holds_texts(table_file: TableFile) -> bool:
+    return has_column(table_file, _NAMES["text"]) or bool(text_columns(table_file, range(len(table_file.header))))

@@ -13,12 +13,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from kdforge import ModelContext, Outputs, Split, UserError
-from kdforge_plugins.models.adapting import Adapting, Finetune
-from kdforge_plugins.models.hub import SAFELY, load_classifier, quiet_transformers
-from kdforge_plugins.models.known_rows import known_rows
-from kdforge_plugins.models.network import downloading
+from kdforge_plugins.classify.known_rows import known_rows
+from kdforge_plugins.classify.teacher import Adapting, Finetune
+from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, quiet_transformers
 from kdforge_plugins.text.model import TextModel
-from kdforge_plugins.text.split import TextForm, TextSplit
+from kdforge_plugins.text.split import TextSpec, TextSplit
 
 Name = Annotated[str, "a name on the hub, or a folder from `save_pretrained`"]
 Pretrained = Annotated[bool, "start from its weights"]
@@ -39,13 +38,13 @@ def _text_model(
         net, has_head, namings = load_classifier(library.AutoModelForSequenceClassification, source, config, download)
     if layers and not context.saved:
         net = _with_layers(net, layers)
-    model = TextModel(net, tokenizer, _form_of(net, tokenizer, name, max_length, context), name)
+    model = TextModel(net, tokenizer, _spec_of(net, tokenizer, name, max_length, context), name)
     model.trained, model.has_head = download, has_head
     model.namings = namings + [[label.lower() for label in naming] for naming in namings]
     return model
 
 
-def _form_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextForm:
+def _spec_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextSpec:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer that the `tokenizers` library reads. Save one beside it.", "model")
     most = getattr(net.config, "max_position_embeddings", -1)
@@ -64,12 +63,12 @@ def _form_of(net: Any, tokenizer: Any, name: str, max_length: int | None, contex
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # GPT-2 has none
     net.config.pad_token_id = pad_id = tokenizer.pad_token_id
     segments = "token_type_ids" in set(tokenizer.model_input_names) & inspect.signature(net.forward).parameters.keys()
-    return TextForm(tokenizer=settings, max_length=max_length, pad_id=pad_id, segments=segments, pads_left=pads_left)
+    return TextSpec(tokenizer=settings, max_length=max_length, pad_id=pad_id, segments=segments, pads_left=pads_left)
 
 
 def _length_for(context: ModelContext, tokenizer: str) -> int:
     """The student's, or else enough for 99 in 100 of the training texts."""
-    if isinstance(context.student_form, TextForm):
+    if isinstance(context.student_form, TextSpec):
         return context.student_form.max_length
     if not isinstance(context.train, TextSplit):
         return _LONGEST_CHOSEN
@@ -128,14 +127,14 @@ class TextTeacher(Adapting):
     finetune: TextFinetune = TextFinetune()
 
     def classifier(self, context: ModelContext) -> TextModel:
-        theirs = context.student_form if isinstance(context.student_form, TextForm) else None
+        student_spec = context.student_form if isinstance(context.student_form, TextSpec) else None
         model = _text_model(context, self.model, self.pretrained, self.max_length)
         self._differs = ""
-        if theirs and _cutting(theirs) != _cutting(model.input_form):
+        if student_spec and _cutting(student_spec) != _cutting(model.input_form):
             self._differs = "tokenizers"
-        elif theirs and theirs.pads_left != model.input_form.pads_left:
+        elif student_spec and student_spec.pads_left != model.input_form.pads_left:
             self._differs = "sides for padding"
-        elif theirs and theirs.max_length != model.input_form.max_length:
+        elif student_spec and student_spec.max_length != model.input_form.max_length:
             self._differs = "`max_length`s"
         return model
 
@@ -154,7 +153,7 @@ class TextTeacher(Adapting):
         return bool(self._differs) and (key == "mask" or key.startswith("features."))
 
 
-def _cutting(form: TextForm) -> list[Any]:
+def _cutting(spec: TextSpec) -> list[Any]:
     """What decides where a text is cut into tokens."""
-    settings = json.loads(form.tokenizer)
+    settings = json.loads(spec.tokenizer)
     return [settings[key] for key in ("normalizer", "pre_tokenizer", "model", "post_processor")]

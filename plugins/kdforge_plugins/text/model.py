@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kdforge import Outputs
-from kdforge_plugins.models.classifier import Classifier
-from kdforge_plugins.models.folding import cast_weights
-from kdforge_plugins.models.hub import read_classifier, save_classifier
-from kdforge_plugins.text.split import TextForm
+from kdforge_plugins.classify.classifier import Classifier, cast_weights
+from kdforge_plugins.loading.hub import read_classifier, save_classifier
+from kdforge_plugins.text.split import TextSpec
 
 _GROUPS, _LEAST_IN_GROUP = 4, 8
 
@@ -27,11 +26,11 @@ class TextModel(Classifier):
     where there is padding: "layer0" is what enters the first layer, and the stages end each quarter of the layers."""
 
     version = 1
-    input_form: TextForm
+    input_form: TextSpec
 
-    def __init__(self, net: Any, tokenizer: Any, form: TextForm, name: str) -> None:
+    def __init__(self, net: Any, tokenizer: Any, spec: TextSpec, name: str) -> None:
         super().__init__()
-        self.net, self._tokenizer, self.input_form, self.name = net, tokenizer, form, name
+        self.net, self._tokenizer, self.input_form, self.name = net, tokenizer, spec, name
         self.classes: list[str] | None = None
         self.settings = net.config.to_json_string()  # so that the store's key covers them
         inside = set(net.base_model.modules())

@@ -59,7 +59,7 @@ class TextAugment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextForm:
+class TextSpec:
     """`tokenizer` is a `tokenizer.json`. With `segments`, the model is told which of a pair each token is from."""
 
     tokenizer: str
@@ -86,10 +86,10 @@ def _encodings(encoder: Any, texts: Sequence[Sequence[str]]) -> list[Any]:
 
 
 @lru_cache(8)
-def _encoder(form: TextForm) -> Any:
-    encoder = require("tokenizers", "transformers").Tokenizer.from_str(form.tokenizer)
-    encoder.enable_truncation(form.max_length)
-    encoder.enable_padding(length=form.max_length, pad_id=form.pad_id, direction="left" if form.pads_left else "right")
+def _encoder(spec: TextSpec) -> Any:
+    encoder = require("tokenizers", "transformers").Tokenizer.from_str(spec.tokenizer)
+    encoder.enable_truncation(spec.max_length)
+    encoder.enable_padding(length=spec.max_length, pad_id=spec.pad_id, direction="left" if spec.pads_left else "right")
     return encoder
 
 
@@ -97,7 +97,7 @@ def _encoder(form: TextForm) -> Any:
 class TextSplit(Split):
     """`contents` is a hash of all the texts, in order."""
 
-    form_type = TextForm
+    form_type = TextSpec
 
     sources: Sequence[Text]
     labels: np.ndarray
@@ -125,16 +125,16 @@ class TextSplit(Split):
         encoder = require("tokenizers", "transformers").Tokenizer.from_str(tokenizer)
         return np.array(list(map(len, _encodings(encoder, texts))))
 
-    def findings(self, form: TextForm) -> list[str]:
-        share = (self.lengths(form.tokenizer) > form.max_length).mean()
-        return [f"{max(share, 0.001):.1%} of the texts are cut at {form.max_length} tokens."] if share else []
+    def findings(self, spec: TextSpec) -> list[str]:
+        share = (self.lengths(spec.tokenizer) > spec.max_length).mean()
+        return [f"{max(share, 0.001):.1%} of the texts are cut at {spec.max_length} tokens."] if share else []
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
         labels = self.labels[rows]
         weights: Any = None if self.class_weights is None else torch.tensor(self.class_weights[labels])
         return Targets(labels=torch.tensor(labels), indices=torch.tensor(rows), weights=weights)
 
-    def inputs(self, rows: np.ndarray, view: int, forms: Sequence[TextForm]) -> list[dict[str, Tensor]]:
+    def inputs(self, rows: np.ndarray, view: int, specs: Sequence[TextSpec]) -> list[dict[str, Tensor]]:
         draws = {row: random.Random(f"{self.seed}/{view}/{row}") for row in rows.tolist()}
         texts = {row: [self.augment.changed(part, draws[row]) for part in self.sources[row].parts] for row in draws}
-        return [form.encoded([texts[row] for row in rows.tolist()]) for form in forms]
+        return [spec.encoded([texts[row] for row in rows.tolist()]) for spec in specs]

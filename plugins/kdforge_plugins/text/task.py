@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from kdforge import Console, Dataset, Facts, Reporter, Split, UserError
-from kdforge_plugins.datasets.files import found_in
-from kdforge_plugins.datasets.rows import UNLABELLED
-from kdforge_plugins.datasets.sheet import ENDINGS, plain_name
-from kdforge_plugins.tasks.class_report import TextReport
-from kdforge_plugins.tasks.classes import Classifying
-from kdforge_plugins.tasks.template import line, model_lines
+from kdforge_plugins.classify.task import Classifying
+from kdforge_plugins.classify.template import line, model_lines
+from kdforge_plugins.tables.files import found_in
+from kdforge_plugins.tables.rows import UNLABELLED
+from kdforge_plugins.tables.table_file import ENDINGS, plain_name
 from kdforge_plugins.text.dataset import TextTable
-from kdforge_plugins.text.split import Text, TextAugment, TextForm, TextSplit
+from kdforge_plugins.text.report import TextReport
+from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
 
 _MODEL = "distilbert/distilbert-base-uncased"
 
@@ -38,12 +38,12 @@ class TextClassification(Classifying):
     def reporters(self, data: Dataset) -> list[Reporter]:
         return [TextReport(data)] if isinstance(data.val, TextSplit) else []
 
-    def exported_inputs(self, form: TextForm, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def exported_inputs(self, spec: TextSpec, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         longest = int(inputs["attention_mask"].sum(1).max())
-        return {name: part[:, form.real_part(max(longest, 2))].contiguous() for name, part in inputs.items()}
+        return {name: part[:, spec.real_part(max(longest, 2))].contiguous() for name, part in inputs.items()}
 
-    def input_form(self, preprocessing: dict[str, Any]) -> TextForm:
-        return TextForm(**preprocessing)
+    def input_form(self, preprocessing: dict[str, Any]) -> TextSpec:
+        return TextSpec(**preprocessing)
 
     def from_arguments(self, arguments: Sequence[str]) -> list[str | Path]:
         """A word that looks like a file's name is one, so that a misspelt name isn't classified."""
@@ -73,13 +73,13 @@ class TextClassification(Classifying):
         if path.is_dir():
             raise UserError(f"{path} is a folder. Name its files of texts.")
         table = TextTable(label_column="", split_column="", group_column="")
-        sheet = table.sheet(path)
-        header = list(map(plain_name, sheet.header))
+        table_file = table.table_file(path)
+        header = list(map(plain_name, table_file.header))
         if path.suffix.lower() != ".txt":
             table.text_column = self._text_column if plain_name(self._text_column or "?") in header else None
             is_same = table.text_column or not self._pair_column or plain_name(self._pair_column) in header
             table.pair_column = self._pair_column if is_same else None
-        return [row.source for row in table.rows_of(sheet, UNLABELLED[0])]
+        return [row.source for row in table.rows_of(table_file, UNLABELLED[0])]
 
     def template(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kdforge import require
-from kdforge_plugins.models.image_model import ImageModel
+from kdforge_plugins.vision.models.image_model import ImageModel
 
 _LEAST_SHARE = 0.1  # of each layer's channels
 
@@ -21,7 +21,7 @@ class Ranking:
 
     def __init__(self, student: ImageModel, batches: Iterable[Any], multiple: int) -> None:
         self._multiple = multiple
-        calls, _ = student.network.trace()
+        calls, _ = student.backbone.trace()
         work = {
             call.module: call.result.numel() * call.module.weight[0].numel()
             for call in calls
@@ -62,11 +62,11 @@ def _own_classifier(student: ImageModel) -> nn.Module:
 
 
 def _graph(student: ImageModel) -> Any:
-    form, weight = student.input_form, next(student.parameters())
+    spec, weight = student.input_form, next(student.parameters())
     frozen = [parameter for parameter in student.parameters() if not parameter.requires_grad]
     student.eval().requires_grad_(True)  # the graph is read from the gradients' functions
     graph = require("torch_pruning", "prune").DependencyGraph()
-    graph.build_dependency(student.net, weight.new_zeros(1, form.channels, *form.size), verbose=False)
+    graph.build_dependency(student.net, weight.new_zeros(1, spec.channels, *spec.size), verbose=False)
     student._seen.clear()
     for parameter in frozen:
         parameter.requires_grad_(False)

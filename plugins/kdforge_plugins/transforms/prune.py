@@ -8,8 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
 from kdforge import Student, TransformContext, UserError
-from kdforge_plugins.models.image_model import ImageModel
 from kdforge_plugins.transforms.channels import Ranking
+from kdforge_plugins.vision.models.image_model import ImageModel
 
 _RANKING_BATCHES = 32
 _WIDTHS = (
@@ -54,7 +54,7 @@ def prune(
         model = copy.deepcopy(student)
         with _refusing(student):
             ranking.remove(model, share)
-            model.network.trace()
+            model.backbone.trace()
         model._seen.clear()
         return model
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kdforge import Student, TransformContext, UserError
-from kdforge_plugins.models.image_model import ImageModel
 from kdforge_plugins.transforms.rounding import Place, Rounding, rounded
+from kdforge_plugins.vision.models.image_model import ImageModel
 
 _BATCHES, _KEPT_VALUES = 16, 8192
 _FUSED = (nn.BatchNorm2d, nn.ReLU, nn.ReLU6)  # a runtime merges these into what comes before, and rounds after
@@ -68,9 +68,9 @@ def _rounded_tensors(student: ImageModel) -> list[list[Place]]:
         if place[0] == student.classifier_path and not is_input:
             skipped.add(key)  # the logits' scale may yet be calibrated
 
-    form = student.input_form
+    spec = student.input_form
     with _watching(student.net, note):
-        student.from_pixels(next(student.parameters()).new_zeros(1, form.channels, *form.size), ())
+        student.from_pixels(next(student.parameters()).new_zeros(1, spec.channels, *spec.size), ())
     found = (each for key, each in places.items() if each and key not in skipped)
     return [each[:1] if each[0][1] == "output" else [place for place in each if place[1] == "input"] for each in found]
 

@@ -1,0 +1,189 @@
+"""What a data set gives the core."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdforge.api.hashes import SampleHashes
+from kdforge.api.outputs import Targets
+from kdforge.artifacts.record import FORMAT
+from kdforge.runtime.console import Console
+from kdforge.runtime.errors import UserError
+from kdforge.runtime.files import digest
+
+Facts = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class DataContext:
+    """`scored_classes` is set when a finished run is scored: number the labels by it, and only `val` is needed.
+
+    scoring_everything: the data is not the run's own, so nothing in it needs to be held out.
+    scored_split: the split that `val` should be, if the user named one: "train", "val", "test" or "all".
+    scored_facts: the `facts` that the scored student was saved with.
+    trained: samples that a model has already trained on. A holdout should take others; the core drops any from `val`.
+    format: that of the run when it began, whose samples must be read and split as they were then.
+    """
+
+    console: Console
+    scored_classes: list[str] | None = None
+    scoring_everything: bool = False
+    scored_split: str = ""
+    scored_facts: Facts | None = None
+    trained: SampleHashes | None = None
+    format: int = FORMAT
+
+
+class Split(ABC):
+    """Samples in a fixed order. What a model sees of one depends on its row and the view number alone."""
+
+    labelled: np.ndarray
+    """For each row, whether it has a label, or a `truth`."""
+
+    fingerprint: str
+    """Changes whenever `inputs` or `truth` would. Stored teacher outputs are found by it."""
+
+    form_type: ClassVar[type] = object
+    """What a model's `input_form` must be for `inputs` to serve it."""
+
+    sampling_weights: np.ndarray | None = None
+    """If set, an epoch draws rows with these odds instead of visiting each once."""
+
+    hashes: SampleHashes | None = None
+    """Of each row, or in training of whatever the rows are made from. Unset: the core hashes the student's inputs."""
+
+    groups: np.ndarray | None = None
+    """For each row, a number that it shares with the rows that it may not be parted from."""
+
+    def __len__(self) -> int:
+        return len(self.labelled)
+
+    @abstractmethod
+    def inputs(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
+        """A batch for each model's `input_form`: a tensor, or a dict or tuple of tensors, with a row a sample.
+
+        Within a split, every sample's outputs must have the same shape.
+        """
+
+    @abstractmethod
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        """Also asked for the whole split at once, so leave anything large to `truth`."""
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        """What a dense prediction should be. Asked for a batch at a time."""
+        return None
+
+    def batch_targets(self, rows: np.ndarray, view: int) -> Targets:
+        truth = self.truth(rows, view)
+        return self.targets(rows, view) if truth is None else replace(self.targets(rows, view), truth=truth)
+
+    def for_device(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> Any:
+        """Takes the place of `inputs` where the models are on a GPU, so that work can be left to `on_device`."""
+        return self.inputs(rows, view, specs)
+
+    def on_device(self, loaded: Any, specs: Sequence[Any]) -> list[Any]:
+        """What `inputs` gives, made from what `for_device` gave, whose tensors have been moved there."""
+        return loaded
+
+    def prepare(self, rows: np.ndarray, spec: Any, cache: Path, console: Console, writes: bool) -> None:  # noqa: B027
+        """Told before long work that these rows will be loaded in this form several times.
+
+        What makes that quicker may be kept under `cache`. The process of each machine that `writes` is told first.
+        """
+
+    def expect_again(self, spec: Any, views: Sequence[int]) -> None:  # noqa: B027
+        """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
+
+    def unmixed(self) -> Split:
+        """The same samples, with a view 0 that blends none of them."""
+        return self
+
+    def subset(self, rows: np.ndarray) -> Split:
+        """These rows, to be evaluated on."""
+        return _Subset(self.unmixed(), rows)
+
+    def findings(self, spec: Any) -> list[str]:
+        """Sentences on what a model with this `input_form` misses of the samples."""
+        return []
+
+
+class _Subset(Split):
+    def __init__(self, whole: Split, rows: np.ndarray) -> None:
+        self._whole, self._rows, self.labelled = whole, rows, whole.labelled[rows]
+        self.fingerprint = digest(whole.fingerprint, rows.tobytes())
+
+    def inputs(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
+        return self._whole.inputs(self._rows[rows], view, specs)
+
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        return replace(self._whole.targets(self._rows[rows], view), indices=torch.tensor(rows))
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        return self._whole.truth(self._rows[rows], view)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a data set would make of a path. `fit` is as for `Dataset.fits`, and `makes` says it in a few words.
+
+    `unexplained` names files that may hold what it lacks, such as labels. A reading with any is never just taken.
+    """
+
+    fit: float
+    makes: str = ""
+    unexplained: Sequence[str] = ()
+
+
+class Dataset(ABC):
+    """A subclass is its own factory: it takes a `DataContext` and keyword-only options.
+
+    An option named `augment`, typed as a keyword-only dataclass, is filled from the recipe's `[augment]`.
+    """
+
+    task: ClassVar[str]
+    located_by: ClassVar[tuple[str, ...]] = ("path",)
+    """The options that say where the data is, which `--data` replaces."""
+
+    train: Split
+    val: Split
+    classes: list[str]
+    """Empty where the task has none."""
+
+    facts: Facts = MappingProxyType({})
+    """JSON values that the task, the models and the evaluators are given. They are saved with the student."""
+
+    val_name = "val"
+    """What `val` is made of: the data's "val", "test" or "train" split, "all" of it, or a "holdout"."""
+
+    findings: tuple[str, ...] = ()
+    """Sentences that whoever reads the scores should know. They go into `result.json` and the report."""
+
+    left_out: Mapping[str, int] = MappingProxyType({})
+    """How many samples go unused, by cause."""
+
+    @classmethod
+    def fits(cls, path: Path) -> float:
+        """How well this data set fits what is at `path`: 0 for not at all, and more for a more particular match.
+
+        The built-in default for a folder gives 1, so give less to be chosen only for a recipe of your own task.
+        """
+        return 0
+
+    @classmethod
+    def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
+        """More than `fits` can say. `options` are those of its keys that the user gave."""
+        with suppress(UserError):  # such as a missing library, which stops only the recipes that name this data set
+            return Reading(cls.fits(path))
+        return Reading(0)
+
+    def contents(self) -> dict[str, str]:
+        """Named hashes of all that a run learns from, so that a resume can say what has changed."""
+        return {"training samples": self.train.fingerprint, "validation samples": self.val.fingerprint}

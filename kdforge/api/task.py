@@ -1,0 +1,111 @@
+"""What a kind of job means to the commands."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from kdforge.api.data import Dataset, Split
+from kdforge.api.evaluator import Evaluator
+from kdforge.api.models import Student
+from kdforge.api.outputs import Outputs, Targets
+from kdforge.api.panel import Reporter
+from kdforge.runtime.console import Console
+from kdforge.runtime.errors import UserError
+
+
+class Calibration(Evaluator):
+    """`compute` fits, and reports the fit among its metrics."""
+
+    @abstractmethod
+    def apply(self, metrics: dict[str, float]) -> None:
+        """Change the student by the fit. Called in every process."""
+
+
+class Task:
+    """A data set names its task. A subclass whose `__init__` takes an argument is given that data set's `facts`."""
+
+    baseline_loss: ClassVar[str]
+    """The loss that trains a model with no teacher."""
+
+    evaluators: ClassVar[tuple[str, ...]] = ()
+    """The evaluators of a recipe that names none."""
+
+    predicts_from: ClassVar[tuple[str, ...]] = ()
+    """The student's outputs that `predictions` reads."""
+
+    predicts_at_once: ClassVar[int | None] = None
+    """The most samples in a batch of `predict`: 1 if they differ in shape."""
+
+    files_folder: ClassVar[str] = ""
+    """If set, `kdforge predict` has `write` put predictions in a folder, by default of this name."""
+
+    free_axes: ClassVar[Mapping[int, str]] = {0: "batch"}
+    """The axes of `exported_inputs` that take any size, and their names."""
+
+    int8_operators: ClassVar[Sequence[str]] = ()
+    """The ONNX operators that an int8 export quantises. Empty: all that can be."""
+
+    score: ClassVar[str] = "score"
+    """The name of the mean of `scores`. Higher is better. One of `evaluators` gives it as "student.NAME"."""
+
+    score_scale: ClassVar[float] = 1.0
+    score_unit: ClassVar[str] = ""
+    """A score is shown multiplied by the scale, and a difference of scores with the unit."""
+
+    def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
+        """How well a model did on each sample: NaN where that can't be told, and None if the model can't be scored."""
+        return None
+
+    def baseline_options(self) -> dict[str, Any]:
+        """The options that `baseline_loss` gets in a fair baseline."""
+        return {}
+
+    def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
+        """The `[augment]` tables that a baseline chooses from, given the recipe's. The likeliest best comes first."""
+        return [augment]
+
+    def weak_teacher_advice(self, teacher: dict[str, Any]) -> str:
+        """What to try when the teacher of this table is no better than the student alone."""
+        return "try a stronger teacher"
+
+    def reporters(self, data: Dataset) -> list[Reporter]:
+        """The sources of the report's own panels for this kind of job."""
+        return []
+
+    def calibration(self, student: Student, data: Dataset) -> Calibration:
+        """Raises `UserError` if this student can't be calibrated on this data."""
+        raise UserError("this task has no confidence to calibrate.")
+
+    def exported_inputs(self, spec: Any, inputs: Any) -> dict[str, Tensor]:
+        """A batch in this `input_form`, as the named tensors that an exported file takes."""
+        raise UserError("this task doesn't support `export`.")
+
+    def input_form(self, preprocessing: dict[str, Any]) -> Any:
+        """A student's `input_form`, from the plain values that an exported file holds of it."""
+        raise NotImplementedError
+
+    def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
+        """The recipe that `init` writes. `data_table` is the text that goes under `[data]`.
+
+        To take `--teacher` and `--student`, add keyword-only parameters of those names.
+        """
+        raise UserError("this task has no template for `init`. Write its recipe by hand.")
+
+    def from_arguments(self, arguments: Sequence[str]) -> Sequence[Any]:
+        """The items for `to_predict` that the command line's words stand for."""
+        return arguments
+
+    def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
+        """The samples that `predict` was given, and a name for each."""
+        raise UserError("this task doesn't support `predict`.")
+
+    def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterable[dict[str, Any]]:
+        """A row for each sample of a batch."""
+        raise NotImplementedError
+
+    def write(self, row: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Save a row's prediction as a new file in `folder`. Returns the row to show."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The dry run, the step, the one training loop, and evaluation."""

@@ -1,0 +1,93 @@
+"""The dry run: tries every loss and evaluator on a few samples, to learn which outputs each reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kdforge.api.loss import traits_of
+from kdforge.api.models import Student, Teacher
+from kdforge.api.outputs import FEATURE_PREFIX, LazyOutputs, Outputs
+from kdforge.runtime.errors import UserError
+from kdforge.teacher.frozen import FrozenModel
+from kdforge.teacher.outputs import as_float32
+
+
+@dataclass
+class RequiredOutputs:
+    """Keys that were read, each with whether it exists: the student's, and those of each of the teacher's models."""
+
+    student: dict[str, bool] = field(default_factory=dict)
+    teacher: list[dict[str, bool]] = field(default_factory=list)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Examples:
+    """Both models' outputs for one small batch, each computed when it is first read, and in evaluation mode."""
+
+    def __init__(
+        self, student: Student, teacher: Teacher | None, frozen: Sequence[FrozenModel], inputs: Sequence[Any]
+    ) -> None:
+        self._student, self._teacher = student, teacher
+        self._student_part = cache(partial(_student_part, student, inputs[0]))
+        self._model_parts = [cache(partial(_frozen_part, *pair)) for pair in zip(frozen, inputs[1:], strict=True)]
+
+    def new_reads(self) -> RequiredOutputs:
+        return RequiredOutputs(teacher=[{} for _ in self._model_parts])
+
+    @contextmanager
+    def trying(self, factory: object, reads: RequiredOutputs) -> Iterator[tuple[Outputs, Outputs]]:
+        """Yield outputs that note in `reads` what is read. A failure that follows a missing part is blamed on it."""
+        absent: list[str] = []
+
+        def noting(fetch: Callable[[str], Tensor | None], keys: dict[str, bool], role: str = "") -> Outputs:
+            def read(key: str) -> Tensor | None:
+                part = fetch(key)
+                keys[key] = part is not None
+                if role and part is None:
+                    absent.append(self._why_absent(role, key))
+                elif role and part is not None:
+                    reads.shapes[f"{role}.{key}"] = tuple(part.shape[1:])
+                return part
+
+            return LazyOutputs(read)
+
+        sources = [noting(*pair) for pair in zip(self._model_parts, reads.teacher, strict=True)]
+        teacher = self._teacher
+        both = {
+            "student": noting(self._student_part, reads.student, "student"),
+            "teacher": noting(lambda key: teacher.output(key, sources) if teacher else None, {}, "teacher"),
+        }
+        try:
+            for declared in traits_of(factory).reads:
+                role, _, key = declared.partition(".")
+                both[role].get(key)
+            yield both["student"], both["teacher"]
+        except UserError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{key} is {shape}" for key, shape in reads.shapes.items())
+            why = absent[-1] if absent else f"failed on a trial batch with {type(error).__name__}: {error} ({shapes})"
+            raise UserError(why) from error
+
+    def _why_absent(self, role: str, key: str) -> str:
+        name = key.removeprefix(FEATURE_PREFIX)
+        if role == "teacher" and self._teacher is None:
+            return f"reads the teacher's {name}, but the recipe has no [teacher]. Add one, or remove this."
+        why = (self._teacher if role == "teacher" and self._teacher else self._student).why_missing(key)
+        return f'the {role} has no "{name}". {why}'.strip()
+
+
+def _student_part(student: Student, inputs: Any, key: str) -> Tensor | None:
+    with torch.no_grad():
+        part = student.eval()(inputs, [key]).get(key)
+    return None if part is None else as_float32(part).clone().requires_grad_(part.is_floating_point())
+
+
+def _frozen_part(frozen: FrozenModel, inputs: Any, key: str) -> Tensor | None:
+    part = frozen(inputs, [key]).get(key)
+    return None if part is None else as_float32(part)

@@ -1,1 +1,0 @@
-"""What a model costs, how it scores, and whether two scores differ."""

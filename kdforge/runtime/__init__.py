@@ -1,0 +1,1 @@
+"""Hardware, signals, files, errors and the console."""

@@ -1,0 +1,200 @@
+"""`kdforge compare`: each recipe's student against the same student on the labels alone."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from kdforge.artifacts.contents import contents_of
+from kdforge.artifacts.folder import RunFolder
+from kdforge.artifacts.record import FORMAT, first_format, read_json, refuse_changed_contents, refuse_changed_recipe
+from kdforge.artifacts.report.page import REPORT_FILE
+from kdforge.recipe.load import as_resolved_today, load_recipe
+from kdforge.recipe.schema import Recipe
+from kdforge.recipe.source import Overrides, RecipeLike
+from kdforge.runtime.console import Console, duration
+from kdforge.runtime.errors import UserError, in_file
+from kdforge.runtime.files import digest
+from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.signals import signals_raised
+from kdforge.user_code.trust import named_by_a_folder, record_as_own
+from kdforge.workflows.build import assemble
+from kdforge.workflows.comparison.experiment import Experiment
+from kdforge.workflows.comparison.kept import keep, kept_entry
+from kdforge.workflows.comparison.outcome import Baseline, Entry, rows_of, table_of, verdict
+from kdforge.workflows.comparison.report import write_comparison_report
+from kdforge.workflows.execute import store_root
+from kdforge.workflows.failures import explained, resumable
+from kdforge.workflows.run import PathLike, Result, check_processes
+
+_MOST_SEEDS = 1000
+
+
+def compare(
+    *recipes: RecipeLike,
+    seeds: int = 3,
+    data: PathLike | None = None,
+    set: Overrides = (),
+    out: PathLike | None = None,
+    processes: int = 1,
+    quiet: bool = False,
+) -> Result:
+    """Train each recipe and its baseline with several seeds, as `kdforge compare` does. The same call continues."""
+    if not recipes:
+        raise UserError("name at least one recipe to compare.")
+    overrides = set if isinstance(set, str | Mapping) else list(set)
+    named: dict[str, Recipe] = {}
+    for recipe in (load_recipe(each, data, overrides) for each in recipes):
+        stem = Path(recipe.source).stem
+        names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+        named[next(name for name in names if name not in named)] = recipe
+    return _compare(named, seeds, out, processes, quiet)
+
+
+def compare_command(recipes: Sequence[str], **options: Any) -> None:
+    compare(*recipes, **options)
+
+
+def resume_comparison(
+    folder: Path, record: dict[str, Any], data: PathLike | None, overrides: Overrides, processes: int, quiet: bool
+) -> Result:
+    named = {name: load_recipe(record["recipes"][name], data, overrides) for name in record["compared"]}
+    return _compare(named, record["seeds"], folder, processes, quiet)
+
+
+def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, processes: int, quiet: bool) -> Result:
+    if not 1 <= seeds <= _MOST_SEEDS:
+        raise UserError(f"--seeds should be from 1 to {_MOST_SEEDS:,}, not {seeds}.")
+    if "LOCAL_RANK" in os.environ:
+        raise UserError("a comparison starts its own processes. Give it --processes, and no launcher.")
+    check_processes(processes)
+    started, console = time.monotonic(), Console(quiet)
+    record = read_json(Path(out, "comparison.json")) if out else None
+    kept = _earlier_entries(Path(out or ""), record, recipes)
+    with ExitStack() as stack:
+        stack.enter_context(signals_raised())
+        begin = partial(
+            _experiment, stack, console, processes=processes, quiet=quiet, first_format=first_format(record)
+        )
+        experiments = [begin(name, recipe, seeds) for name, recipe in recipes.items()]
+        for name in (name for name, entry in kept.items() if entry is None):  # format 1 kept no scores
+            with named_by_a_folder(trust_code=False):
+                finished = len(list(Path(out or "", name).glob("seed-*/result.json")))
+                experiments.append(begin(name, load_recipe((record or {})["recipes"][name]), finished))
+        earlier = {name: entry for name, entry in kept.items() if entry}
+        _refuse_other_validation({e.name: e.validation for e in experiments} | {n: e[1] for n, e in earlier.items()})
+        tables = {each.name: each.job.recipe.to_table() for each in experiments}
+        contents = {each.name: contents_of(each.job) for each in experiments}
+        # Named by what is compared, so that the same command finds it again.
+        path = Path(out or f"runs/compare-{next(iter(recipes))}-{digest(json.dumps([tables, contents]))[:8]}")
+        first = experiments[0].job
+        folder = stack.enter_context(RunFolder.claim(path, first.hardware, resume=True, kind="comparison"))
+        record = _record(folder, experiments, tables, contents, list(recipes))
+        with resumable(path), explained():
+            entries = _entries(experiments, [entry for entry, _ in earlier.values()], path, record["baselines"])
+            entries.sort(key=lambda entry: list(record["recipes"]).index(entry.name))
+            task, rows = first.task, rows_of(entries)
+            result: dict[str, Any] = {
+                "format": FORMAT,
+                "verdict": verdict(task, entries),
+                "score": task.score,
+                "seeds": seeds,
+                "samples": {"val": len(entries[0].trials[0].student)},
+                "findings": list(first.data.findings),
+                "rows": [row.to_record() for row in rows],
+                "baselines": {
+                    e.baseline.name: {"chosen": e.baseline.setting, "tried": e.baseline.tried} for e in entries
+                },
+                "hardware": first.hardware.describe(),
+            }
+            if reported := any(recipe.report for recipe in recipes.values()):
+                listed = {entry.name: record["recipes"][entry.name] for entry in entries}
+                write_comparison_report(path, task, result, entries, rows, listed)
+            folder.write("result.json", result)
+    console.table(*table_of(task, rows))
+    console.say(result["verdict"])
+    where = f"The report is {path / REPORT_FILE}" if reported else f"The runs are in {path}"
+    console.note(f"The comparison took {duration(time.monotonic() - started)}. {where}")
+    return Result(path, result)
+
+
+def _experiment(
+    stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, **options: Any
+) -> Experiment:
+    hardware = Hardware(recipe.stages[0].train.precision, recipe.stages[0].train.workers)
+    stack.enter_context(hardware.in_use())
+    with in_file(recipe.source), explained():
+        store = stack.enter_context(store_root(recipe, hardware, console))
+        job = assemble(recipe, hardware, console, store, first_format=options["first_format"])
+        stack.callback(job.close)
+        experiment = Experiment(name, job, seeds, **options)
+        experiment.check()
+    return experiment
+
+
+def _earlier_entries(
+    folder: Path, record: dict[str, Any] | None, recipes: dict[str, Recipe]
+) -> dict[str, tuple[Entry, str] | None]:
+    """Of the other recipes that have finished runs in the folder."""
+    others = (name for name in (record or {}).get("recipes", ()) if name not in recipes)
+    return {name: kept_entry(folder, name) for name in others if (folder / name / "seed-0/result.json").exists()}
+
+
+def _refuse_other_validation(validations: dict[str, str]) -> None:
+    first, *others = validations
+    if other := next((name for name in others if validations[name] != validations[first]), None):
+        advice = "Give all recipes the same [data], and list in `trained_before` the runs that any starts from."
+        raise UserError(f"{other} is validated on other samples than {first}. {advice}", "data")
+
+
+def _record(
+    folder: RunFolder, experiments: list[Experiment], tables: dict[str, Any], contents: dict[str, Any], named: list[str]
+) -> dict[str, Any]:
+    """Recipes and seeds may be added to a comparison, but one that has begun can't change."""
+    before = folder.read("comparison.json") or {"recipes": {}, "contents": {}}
+    for name in tables.keys() & before["recipes"].keys():
+        with in_file(name):
+            refuse_changed_recipe(as_resolved_today(before["recipes"][name]), tables[name])
+            refuse_changed_contents(before["contents"][name], contents[name])
+    record_as_own(code for each in experiments for code in each.job.all_code())
+    record = {
+        "first_format": experiments[0].first_format,
+        "seeds": experiments[0].seeds,
+        "compared": named,
+        "recipes": before["recipes"] | tables,
+        "contents": before["contents"] | contents,
+        "baselines": {each.name: each.baseline_folder(folder.path) for each in experiments}
+        | before.get("baselines", {}),
+    }
+    folder.write("comparison.json", record)
+    return record
+
+
+def _entries(experiments: list[Experiment], earlier: list[Entry], folder: Path, places: dict[str, str]) -> list[Entry]:
+    """`places` names each recipe's baseline's folder."""
+    is_shared = len({places[each.name] for each in experiments} | {places[each.name] for each in earlier}) == 1
+    for experiment in experiments:  # all first: a teacher can turn out to be a mistake
+        with in_file(experiment.job.recipe.source):
+            experiment.fit_teacher()
+    baselines: dict[str, Baseline] = {}
+    entries = list(earlier)
+    for experiment in sorted(experiments, key=lambda each: -each.seeds):
+        if (place := places[experiment.name]) not in baselines:
+            baselines[place] = experiment.baseline(_baseline_name(experiment.name, is_shared), folder / place)
+        entries.append(experiment.entry(baselines[place], folder / experiment.name))
+        keep(entries[-1], folder, experiment.validation)
+    for entry in earlier:  # each baseline stands once, with the most seeds that it has
+        known = baselines.get(places[entry.name])
+        if not known or len(entry.baseline.trials) > len(known.trials):
+            baselines[places[entry.name]] = replace(entry.baseline, name=_baseline_name(entry.name, is_shared))
+    return [replace(entry, baseline=baselines[places[entry.name]]) for entry in entries]
+
+
+def _baseline_name(recipe: str, is_shared: bool) -> str:
+    return "baseline" if is_shared else f"baseline of {recipe}"

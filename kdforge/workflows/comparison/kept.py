@@ -1,0 +1,40 @@
+"""A recipe's scores, kept in its folder, so that it stays in the table when other recipes join the comparison."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kdforge.artifacts.record import read_json, write_json
+from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial
+
+SCORES_FILE = "scores.json"
+
+
+def keep(entry: Entry, comparison: Path, validation: str) -> None:
+    def plain(trials: list[Trial]) -> list[dict[str, Any]]:
+        return [
+            vars(trial)
+            | {"folder": trial.folder.relative_to(comparison).as_posix(), "reporters": []}
+            | {"student": trial.student.tolist(), "teacher": None if trial.teacher is None else trial.teacher.tolist()}
+            for trial in trials
+        ]
+
+    baseline = vars(entry.baseline) | {"trials": plain(entry.baseline.trials)}
+    kept = vars(entry) | {"trials": plain(entry.trials), "baseline": baseline}
+    write_json(comparison / entry.name / SCORES_FILE, {"validation": validation, "entry": kept})
+
+
+def kept_entry(comparison: Path, name: str) -> tuple[Entry, str] | None:
+    """The entry, and the hash of the samples that it was scored on."""
+
+    def trial(plain: dict[str, Any]) -> Trial:
+        for role in ("student", "teacher"):
+            plain[role] = plain[role] and np.array(plain[role])
+        return Trial(**plain | {"folder": comparison / plain["folder"]})
+
+    if not (saved := read_json(comparison / name / SCORES_FILE)):
+        return None
+    entry = saved["entry"]
+    baseline = Baseline(**entry["baseline"] | {"trials": list(map(trial, entry["baseline"]["trials"]))})
+    return Entry(**entry | {"trials": list(map(trial, entry["trials"])), "baseline": baseline}), saved["validation"]

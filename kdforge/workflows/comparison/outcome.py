@@ -1,0 +1,157 @@
+"""From the scores of finished runs to a table and one sentence."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kdforge.api.panel import Reporter
+from kdforge.api.task import Task
+from kdforge.engine.scores import Difference, paired_difference, shown
+from kdforge.runtime.console import duration
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One finished run, scored sample by sample. `teacher` is None for one that gives nothing to score."""
+
+    folder: Path
+    record: dict[str, Any]
+    metrics: dict[str, float]
+    student: np.ndarray
+    teacher: np.ndarray | None
+    reporters: list[Reporter]
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """`tried` has the first seed's score for each setting, or None where training diverged."""
+
+    name: str
+    setting: str
+    tried: dict[str, float | None]
+    trials: list[Trial]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A recipe's runs, a seed each. `advice` is for a teacher with no lead."""
+
+    name: str
+    trials: list[Trial]
+    baseline: Baseline
+    teacher_seconds: float
+    advice: str
+
+    @property
+    def gain(self) -> Difference:
+        seeds = min(len(self.trials), len(self.baseline.trials))
+        return paired_difference(_stacked(self.trials[:seeds]), _stacked(self.baseline.trials[:seeds]))
+
+    @property
+    def lead(self) -> Difference | None:
+        teacher = self.trials[0].teacher
+        return None if teacher is None else paired_difference(teacher, _stacked(self.baseline.trials))
+
+
+@dataclass(frozen=True)
+class Row:
+    """`difference` is from the baseline. `lead_closed` is a share, and None unless the teacher is measurably ahead."""
+
+    name: str
+    role: str
+    scores: list[float]
+    cost: dict[str, float]
+    seconds: float
+    difference: Difference | None = None
+    lead_closed: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def to_record(self) -> dict[str, Any]:
+        spread = statistics.stdev(self.scores) if len(self.scores) > 1 else None
+        return asdict(self) | {"mean": statistics.mean(self.scores) if self.scores else None, "spread": spread}
+
+
+def rows_of(entries: list[Entry]) -> list[Row]:
+    """Each baseline, with its recipes' teachers above it and its recipes below."""
+    rows = []
+    for baseline in dict.fromkeys(entry.baseline for entry in entries):
+        own = [entry for entry in entries if entry.baseline is baseline]
+        teachers: dict[tuple[str, Difference | None], list[Entry]] = {}
+        for entry in own:
+            if model := entry.trials[0].record["models"].get("teacher"):
+                teachers.setdefault((model, entry.lead), []).append(entry)
+        for users in teachers.values():
+            first = users[0].trials[0]
+            name = "teacher" if len(teachers) == 1 else f"teacher of {', '.join(entry.name for entry in users)}"
+            scores = [] if first.teacher is None else [float(first.teacher.mean())]
+            seconds = sum(entry.teacher_seconds for entry in users)
+            rows.append(Row(name, "teacher", scores, first.record["costs"]["teacher"], seconds, users[0].lead))
+        rows.append(_student_row(baseline.name, "baseline", baseline.trials))
+        for entry in own:
+            gain, lead = entry.gain, entry.lead
+            closed = gain.mean / lead.mean if lead and lead.low > 0 else None
+            rows.append(_student_row(entry.name, "recipe", entry.trials, gain, closed))
+    return rows
+
+
+def _student_row(
+    name: str, role: str, trials: list[Trial], difference: Difference | None = None, closed: float | None = None
+) -> Row:
+    costs = [trial.record["costs"]["student"] for trial in trials]
+    cost = {key: statistics.median(each[key] for each in costs) for key in costs[0]}
+    seconds = statistics.mean(trial.record["timings"]["steps"] for trial in trials)
+    shared = [key for key in trials[0].metrics if all(key in trial.metrics for trial in trials)]
+    metrics = {key: statistics.mean(t.metrics[key] for t in trials) for key in shared if not key.startswith("teacher.")}
+    return Row(name, role, _stacked(trials).mean(1).tolist(), cost, seconds, difference, closed, metrics)
+
+
+def _stacked(trials: list[Trial]) -> np.ndarray:
+    return np.stack([trial.student for trial in trials])
+
+
+def table_of(task: Task, rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    header = ["", task.score, "Gain (95% interval)", "Lead closed", "Parameters", "Latency", "Training"]
+    cells = []
+    for row in rows:
+        record, gain = row.to_record(), row.difference
+        cells.append(
+            [
+                row.name,
+                shown(task, record["mean"])
+                + ("" if record["spread"] is None else f" ± {shown(task, record['spread'])}"),
+                f"{shown(task, gain.mean, True)} ({_interval(task, gain)})" if gain else "",
+                "" if row.lead_closed is None else f"{row.lead_closed:.0%}",
+                f"{row.cost['parameters'] / 1e6:,.2f} M",
+                f"{row.cost['latency_ms']:.1f} ms",
+                duration(row.seconds),
+            ]
+        )
+    return header, cells
+
+
+def _interval(task: Task, difference: Difference) -> str:
+    return f"{shown(task, difference.low, True)} to {shown(task, difference.high, True)}"
+
+
+def best_of(entries: list[Entry]) -> Entry:
+    return max(entries, key=lambda entry: (len(entry.trials) > 1 and entry.gain.low > 0, entry.gain.mean))
+
+
+def verdict(task: Task, entries: list[Entry]) -> str:
+    best = best_of(entries)
+    gain, lead = best.gain, best.lead
+    size = f"{shown(task, abs(gain.mean))} {task.score_unit}".rstrip()
+    side = "above" if gain.mean >= 0 else "below"
+    figures = f"{best.name} is {size} {side} the student alone (95% interval {_interval(task, gain)})"
+    if len(best.trials) == 1:
+        advice = f" The teacher is no better than the student alone: {best.advice}." if lead and lead.mean <= 0 else ""
+        return f"With one seed, {figures}. That leaves out training's own noise: a verdict needs more seeds.{advice}"
+    if gain.low > 0:
+        return f"Distillation helped: {figures}."
+    finding = "Distillation hurt" if gain.high < 0 else "There is no measurable gain"
+    if lead and lead.mean <= 0:
+        return f"{finding}, and the teacher is no better than the student alone: {best.advice}."
+    return f"{finding}: {figures}."

@@ -1,0 +1,57 @@
+"""`kdforge init`: writes a recipe that fits the data and the machine."""
+
+import re
+import shlex
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+
+from kdforge.api.data import DataContext
+from kdforge.recipe.options import options_of
+from kdforge.recipe.resolve import Resolver
+from kdforge.recipe.source import Overrides, read_source, refuse_undecodable
+from kdforge.runtime.console import Console
+from kdforge.runtime.files import expanded
+from kdforge.runtime.hardware import Hardware
+from kdforge.workflows.run import PathLike
+
+
+def init(data: PathLike, set: Overrides = (), teacher: str | None = None, student: str | None = None) -> None:
+    console, path = Console(), expanded(data)
+    refuse_undecodable(str(path.absolute()))
+    resolver = Resolver(read_source({}, set))
+    resolver.head()
+    for key in resolver.source.overridden:
+        if not key.startswith("data."):
+            resolver.problems.add(
+                key, "`init` takes only keys of [data]. Edit the others in the recipe that it writes."
+            )
+    part = resolver.data(path)
+    task = part and resolver.part("task", "data", {"use": part.factory.task})
+    pinned = {role: name for role, name in (("teacher", teacher), ("student", student)) if name}
+    for role in pinned.keys() - options_of(task.factory.template).keys() if task else ():
+        resolver.problems.add(f"--{role}", f'the task "{task.use}" doesn\'t take it. Edit the recipe instead.')
+    resolver.problems.raise_any()
+    dataset = part.build(DataContext(console))
+    table = {"use": part.use, "path": path.as_posix()} | {
+        k: v for k, v in resolver.source.tables["data"].items() if k != "path"
+    }
+    hardware = Hardware("auto").describe()
+    text = task.build(dataset.facts).template(dataset, tomli_w.dumps(table), hardware, console, **pinned)
+
+    stem = re.sub(r"[^\w-]+", "_", path.resolve().stem).strip("_-") or "recipe"
+    for number in count(1):
+        target = Path(f"{stem}.toml" if number == 1 else f"{stem}-{number}.toml")
+        try:
+            with target.open("x", encoding="utf-8") as file:
+                file.write(f"# kdforge run {target}\n{text}")
+            break
+        except FileExistsError:
+            console.note(f"{target} exists, and is left as it is.")
+    name = shlex.quote(str(target))
+    console.say(f"Wrote {target}, for the {part.use} layout.")
+    console.say(
+        f"`kdforge check {name}` estimates its time, and `kdforge compare {name}` tells whether it helps. Next:"
+    )
+    console.say(f"  kdforge run {name}")

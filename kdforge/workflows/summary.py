@@ -1,0 +1,39 @@
+"""The closing table."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kdforge.artifacts.report.page import REPORT_FILE
+from kdforge.runtime.console import Console, duration, metric_text
+
+if TYPE_CHECKING:
+    from kdforge.engine.plan import Job
+
+
+def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: dict[str, float]) -> None:
+    """`columns` describes the teacher, if there is one, and the student. A metric of neither goes under the student."""
+    for name, value in metrics.items():
+        role, _, rest = name.partition(".")
+        columns.get(role, columns["student"])[rest if role in columns else name] = metric_text(value)
+    rows = dict.fromkeys(row for column in reversed(columns.values()) for row in column)
+    console.table(["", *columns], ([row, *(column.get(row, "") for column in columns.values())] for row in rows))
+
+
+def show_result(job: Job, result: dict[str, Any], student: Path) -> None:
+    columns = {"teacher": job.teacher.describe()} if job.teacher else {}
+    show_metrics(job.console, columns | {"student": job.student.describe()}, result["metrics"])
+    if result["audition"].get("dropped"):
+        job.console.say(result["audition"]["finding"])
+    saved, samples = result["saved"], result["samples"]["val"]
+    job.console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
+    for finding in result["findings"]:
+        job.console.say(finding)
+    chosen_on = f"{saved['withheld']:,} withheld training samples" if saved["withheld"] else "the validation samples"
+    which = f"the best by {saved['by']} on {chosen_on}, epoch" if saved["choice"] == "best" else "the last epoch,"
+    job.console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
+    if job.recipe.report:
+        job.console.say(f"The report is {student.with_name(REPORT_FILE)}")
+
+
+def say_finished(folder: Path, quiet: bool) -> None:
+    Console(quiet).say(f"This run has already finished. The student is in {folder / 'student'}")

@@ -1,0 +1,1 @@
+"""What classifiers of images, clips and text share."""

@@ -1,0 +1,194 @@
+"""The teacher's role: getting logits for the data's classes out of a model that may know other ones."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, PositiveInt
+from timm.utils import natural_key
+from torch import Tensor
+
+from kdforge import Adaptation, ModelContext, Outputs, Split, Teacher, UserError
+from kdforge_plugins.classify.classifier import NEW, Classifier
+from kdforge_plugins.classify.known_rows import known_rows, rows_by_name
+from kdforge_plugins.classify.probe import PENALTIES, VERSION, fit_probe
+from kdforge_plugins.tables.rows import some
+
+_TRIAL_ROWS = 256
+_SCORED_ROWS = 2048  # of the validation set: plenty to tell a teacher from chance
+_LEAST_SCORED_ROWS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune:
+    epochs: PositiveInt = 5
+    batch_size: Annotated[int, Field(ge=2)] = 32
+    lr: Annotated[PositiveFloat, "of the classifier"] = 1e-3
+    backbone_lr: Annotated[PositiveFloat, "raise it to `lr` for a model with no trained weights"] = 1e-4
+
+
+@dataclass(eq=False, repr=False)
+class Adapting(Teacher):
+    """A subclass gives `classifier`."""
+
+    context: InitVar[ModelContext]
+    _: KW_ONLY
+    adapt: Annotated[
+        Literal["probe", "finetune", "none"] | None,
+        "fit a classifier, train the whole model, or keep its classifier; unset: keep what it knows, probe the rest",
+    ] = None
+    classes: Annotated[tuple[str, ...], "the names of its classifier's outputs, in order"] = ()
+    finetune: Finetune = Finetune()
+    allow_chance: Annotated[bool, "go on even if it scores near chance"] = False
+
+    def classifier(self, context: ModelContext) -> Classifier:
+        raise NotImplementedError
+
+    def probed_output(self) -> str:
+        return "embedding"
+
+    def finetuning_split(self, train: Split) -> Split:
+        return train
+
+    def __post_init__(self, context: ModelContext) -> None:
+        self._model = model = self.classifier(context)
+        Teacher.__init__(self, model)
+        self._data_classes, self._why_no_logits = context.classes, ""
+        self._columns: Tensor | None = None
+        self._probe: dict[str, Tensor] = {}
+        outputs = len(model.classifier.weight)
+        if self.classes and len(self.classes) != outputs:
+            raise UserError(f"names {len(self.classes)} classes, but the classifier has {outputs}.", "classes")
+        namings = [list(self.classes)] if self.classes else model.namings
+        if not context.classes and self.adapt in (None, "none"):
+            self._teach_own_classes(namings)
+            return
+        rows = self._known_rows(context, namings)
+        is_whole = bool(rows and NEW not in rows)
+        self._mode = self.adapt or ("none" if is_whole or (self.classes and not rows) else "probe")
+        if self._mode == "finetune":
+            model.set_classes(context.classes, rows)
+        elif rows:
+            self._columns = torch.tensor(rows)
+        elif self._mode == "none":
+            self._why_no_logits = self._mismatch(namings, outputs)
+        if not model.trained and self._mode != "finetune":
+            context.console.warn(f"the teacher {model.name} has random weights, so it has nothing to teach.")
+
+    def _known_rows(self, context: ModelContext, namings: list[list[str]]) -> list[int] | None:
+        if self.adapt == "probe":
+            return None
+        if self.adapt == "none":  # the user has said that it knows the classes, so only names can reorder them
+            by_name = (rows_by_name(context.classes, naming) for naming in namings)
+            return next((rows for rows in by_name if NEW not in rows), None)
+        return known_rows(self._model, context, namings)
+
+    def _teach_own_classes(self, namings: list[list[str]]) -> None:
+        """With no labels in the data, the student learns the teacher's classes."""
+        self._mode = "none"
+        if not self._model.has_head:
+            self._why_no_logits = (
+                "It has no classifier, and the data has no labels to fit one on. Distil the embedding."
+            )
+        else:
+            self.own_classes = namings[0] if namings else [str(n) for n in range(len(self._model.classifier.weight))]
+
+    def _mismatch(self, namings: list[list[str]], outputs: int) -> str:
+        """Why the classifier can't be used as it is. Empty if its outputs can be taken in the data's order."""
+        classes, fix = self._data_classes, 'Set teacher.adapt = "probe" to fit one for these classes'
+        if not self._model.has_head:
+            return f"Its weights hold no classifier. {fix}."
+        if outputs != len(classes):
+            return f"Its classifier has {outputs} classes, and the data has {len(classes)}. {fix}."
+        if namings:
+            unknown = some(name for name in classes if name not in namings[-1])
+            return f"Its classifier doesn't know {unknown}. {fix}, or name its outputs in teacher.classes."
+        if classes == sorted(classes) and classes != sorted(classes, key=natural_key):
+            return "Libraries sort such class names differently. Name its outputs, in order, in teacher.classes."
+        return ""
+
+    def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
+        if key != "logits":
+            return sources[0].get(key)
+        return None if self._why_no_logits else self._logits(sources[0].get)
+
+    def _logits(self, read: Callable[[str], Any]) -> Tensor:
+        if self._mode != "probe":
+            return self._own_logits(read)
+        source, own = read(self.probed_output()), 0 if self._columns is None else self._own_logits(read)
+        if not self._probe:  # a dry run, before `fit`
+            return source.new_zeros(len(source), len(self._data_classes))
+        self._probe = {name: part.to(source.device) for name, part in self._probe.items()}
+        return F.linear(source, self._probe["weight"], self._probe["bias"]) + own
+
+    def _own_logits(self, read: Callable[[str], Any]) -> Tensor:
+        """From its own classifier, in the data's order, with 0 for a class that is new to it."""
+        logits = read("logits")
+        if self._columns is None:
+            return logits
+        self._columns = self._columns.to(logits.device)
+        return logits[:, self._columns].masked_fill(self._columns == NEW, 0)
+
+    def why_missing(self, key: str) -> str:
+        return self._why_no_logits if key == "logits" else self._model.why_missing(key)
+
+    def fit(self, adaptation: Adaptation) -> None:
+        train = adaptation.data.train
+        if self._mode != "none" and not train.labelled.any():
+            raise UserError(
+                f'"{self._mode}" needs labelled training samples, and there are none. Set this to "none".', "adapt"
+            )
+        if self._mode == "probe":
+            self._fit_probe(adaptation)
+        elif self._mode == "finetune":
+            settings = {name: getattr(self.finetune, name) for name in vars(Finetune())}
+            adaptation.train(self._model, self.finetuning_split(train), **settings)
+        trained = self._model.trained or self._mode == "finetune"
+        if trained and not (adaptation.trial or self.allow_chance or self._why_no_logits):
+            self._refuse_chance(adaptation)
+
+    def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
+        unaware = copy.copy(self)
+        if self._mode == "probe":
+            unaware._fit_probe(adaptation, without=rows)
+        return unaware
+
+    def _fit_probe(self, adaptation: Adaptation, without: Any = ()) -> None:
+        """Where the classifier knows some of the classes, the probe adds only the others."""
+        split, classes, device = adaptation.data.train.unmixed(), len(self._data_classes), adaptation.device
+        rows = np.setdiff1d(np.flatnonzero(split.labelled), without)[: _TRIAL_ROWS if adaptation.trial else None]
+        read, labels = partial(adaptation.outputs, self._model, split, rows), split.targets(rows, 0).labels
+        embeddings = read(self.probed_output())
+        given = () if self._columns is None else (self._own_logits(read), self._columns == NEW)
+
+        def compute() -> dict[str, Tensor]:
+            with adaptation.console.progress("Fitting the probe", len(PENALTIES) + 1, "fits") as meter:
+                known: Any = tuple(part.to(device) for part in given) or None
+                return fit_probe(embeddings.to(device), labels.to(device), classes, meter.advance, known)
+
+        self._probe = adaptation.remembered(compute, embeddings, labels, classes, VERSION, *given)
+
+    def _refuse_chance(self, adaptation: Adaptation) -> None:
+        val = adaptation.data.val
+        rows = np.flatnonzero(val.labelled)[:_SCORED_ROWS]
+        if len(rows) < _LEAST_SCORED_ROWS:
+            return
+        logits = self._logits(partial(adaptation.outputs, self._model, val, rows))
+        labels = val.targets(rows, 0).labels
+        counts, hits = labels.bincount(), labels.bincount((logits.argmax(1) == labels).float())
+        score, chance = float((hits / counts)[counts > 0].mean()), 1 / len(self._data_classes)
+        if score < chance + min(max(chance, 0.02), 0.1):
+            causes = "teacher.classes (the order of its outputs), " if self._mode == "none" else "the labels, "
+            raise UserError(
+                f"gets {score:.1%} of the validation samples right, by class, where guessing gets {chance:.1%}. Check "
+                f"{causes}its weights and its preprocessing, or set teacher.allow_chance = true."
+            )
+
+    def describe(self) -> dict[str, str]:
+        suffix = {"probe": " + probe", "finetune": ", fine-tuned", "none": ""}[self._mode]
+        return self._model.describe() | {"model": self._model.name + suffix}

@@ -1,1 +1,0 @@
-"""Image data sets: each lists rows, and `base` does the rest."""

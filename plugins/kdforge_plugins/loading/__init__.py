@@ -1,0 +1,1 @@
+"""Users' checkpoints and modules, and models from a hub."""

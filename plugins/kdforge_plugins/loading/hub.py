@@ -1,0 +1,56 @@
+"""Loading and saving a transformers classifier, of images or of text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kdforge import UserError, require
+
+SAFELY = {"trust_remote_code": False}
+
+
+def quiet_transformers() -> Any:
+    library = require("transformers", "transformers")
+    library.logging.set_verbosity_error()  # what it would warn of is checked on loading
+    library.logging.disable_progress_bar()
+    return library
+
+
+def load_classifier(auto: Any, name: str, config: Any, download: bool) -> tuple[Any, bool, list[list[str]]]:
+    """The module, whether the weights held its classifier, and the names of that one's outputs if they are known."""
+    if not download:
+        return auto.from_config(config, dtype="float32", **SAFELY), True, []
+    module, report = auto.from_pretrained(name, dtype="float32", output_loading_info=True, **SAFELY)
+    base = f"{module.base_model_prefix}."
+    if lost := sorted(key for key in report["missing_keys"] if key.startswith(base) and ".pooler." not in key):
+        raise UserError(f"the weights of {name} lack {', '.join(lost[:10])}.", "model")
+    has_head, names = not report["missing_keys"], [config.id2label[number] for number in sorted(config.id2label)]
+    return module, has_head, [names] if has_head and names[0] != "LABEL_0" else []
+
+
+def save_classifier(module: Any, folder: Path, classes: list[str]) -> None:
+    module.config.id2label = dict(enumerate(classes or ["none"]))
+    module.config.label2id = {name: number for number, name in module.config.id2label.items()}
+    module.save_pretrained(folder)
+
+
+def read_classifier(module: Any, folder: Path) -> None:
+    # The library renames keys between its files and its modules, so only it can read them.
+    module.load_state_dict(type(module).from_pretrained(folder, use_safetensors=True).state_dict())
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """Each library has errors of its own for a network that fails, and no common base for them."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), "")
+        raise UserError(
+            f'can\'t download or read the weights of "{name}" ({type(error).__name__}: {reason}). '
+            "Check the name and the network, or give local weights.",
+            "model",
+        ) from error

@@ -1,0 +1,1 @@
+"""Labels, splits and files, for any kind of sample."""

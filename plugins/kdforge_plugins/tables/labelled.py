@@ -1,0 +1,127 @@
+"""Data sets whose samples have classes: one class list for every split, and evening out skewed ones."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from kdforge import UserError, digest, suggest
+from kdforge_plugins.tables.dataset import RowDataset
+from kdforge_plugins.tables.rows import Row, labels_of, some
+
+_MARK = r"\W+|[#<]?n/?a>?|nan|null|none|missing|unknown|total"
+
+
+@dataclass(eq=False, kw_only=True)
+class ClassDataset(RowDataset):
+    """A subclass gives `rows` and `new_split`, which has `labels`, `contents` and `class_weights`."""
+
+    balance: Annotated[Literal["none", "sampling", "weights"], "how to even out skewed classes"] = "none"
+    class_order: Annotated[tuple[str, ...], "every class, in the order to number them; unset: by name"] = ()
+
+    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> Any:
+        raise NotImplementedError
+
+    def declared_classes(self) -> list[str]:
+        """The order that the source itself gives its classes, if any. Called after `rows`."""
+        return []
+
+    def summary(self) -> str:
+        return (
+            f"{len(self.train):,} training {self.noun} ({self.train.labelled.sum():,} labelled), "
+            f"{len(self.val):,} for validation, {len(self.classes):,} classes"
+        ) + f" ({some(self.classes, 4)})" * bool(self.classes)
+
+    def contents(self) -> dict[str, str]:
+        splits = {"training": self.train, "validation": self.val}
+        return super().contents() | {f"the {name} labels": digest(s.labels.tobytes()) for name, s in splits.items()}
+
+    def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
+        trained = labels_of(train) or labels_of(val)
+        declared = list(self.class_order) or self.declared_classes()
+        if len(set(declared)) < len(declared):
+            raise UserError(f'names "{Counter(declared).most_common(1)[0][0]}" twice.', "class_order")
+        are_numbers = not self.reads_plainly and all(re.fullmatch("-?[0-9]{1,18}", name) for name in trained)
+        classes = declared or sorted(sorted(trained), key=int if are_numbers else str)
+        if unknown := sorted((trained | labels_of(val)) - set(classes)):
+            if declared:
+                raise UserError(f"leaves out {some(unknown)}.", "class_order")
+            hint = suggest(unknown[0], classes)
+            raise UserError(f"validation has classes that training lacks: {some(unknown)}. {hint}".strip(), "path")
+        if len(classes) == 1:
+            hint = f"If a folder holds the classes, point at it; if the {self.noun} have no labels, leave them out."
+            raise UserError(f'has only one class, "{classes[0]}". {hint}', "path")
+        if not declared:
+            _refuse_twins(classes)
+        return classes
+
+    def split_of(self, rows: list[Row], training: bool) -> Any:
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes)}
+        if self.classes and (unknown := sorted(labels_of(rows) - set(self.classes))):
+            raise UserError(
+                f"has classes that the run lacks: {some(unknown)}. {suggest(unknown[0], self.classes)}", "path"
+            )
+        labels = np.array([numbers.get(row.label, -1) for row in rows], np.int64)
+        contents = digest(b"".join(row.content for row in rows))
+        split = self.new_split([row.source for row in rows], labels, contents, training)
+        if training:
+            self._balance(split)
+        return split
+
+    def _balance(self, split: Any) -> None:
+        """Every class gets the same total weight, and the labelled rows together keep theirs."""
+        counts = np.bincount(split.labels[split.labelled])
+        if self.balance == "none" or not counts.any():
+            return
+        weights = (counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)).astype(np.float32)
+        if self.balance == "weights":
+            split.class_weights = weights
+        else:
+            split.sampling_weights = np.where(split.labelled, weights[split.labels], 1.0).astype(np.float64)
+
+
+def refuse_marks(rows: list[Row], any_word: bool = False) -> None:
+    """Beside numbers, a mark for a missing value must not pass for a class; with `any_word`, nor may a rare word."""
+    counts = Counter(row.label for row in rows if row.label is not None)
+    number = r"-?[0-9]+(\.[0-9]*)?" if any_word else r"-?(0|[1-9][0-9]*)(\.[0-9]*)?"  # a table's 007 is a name
+    words = sorted(name for name in counts if not re.fullmatch(number, name))
+    are_marks = all(re.fullmatch(_MARK, name.casefold()) for name in words)
+    are_rare = len(words) < len(counts) / 2 or sum(counts[name] for name in words) < counts.total() / 10
+    if words and len(counts) - len(words) > 1 and (are_marks or (any_word and are_rare)):
+        fix = "Leave a missing label empty or, if these are classes, list every class in data.class_order."
+        raise UserError(f"the labels are numbers, except {some(map(repr, words))}. {fix}", "path")
+
+
+def refuse_scores_and_lists(rows: list[Row]) -> None:
+    """Each score, and each mixture of labels, would become a class of its own."""
+    labels, fix = sorted(labels_of(rows)), "If these are classes, list them all in data.class_order."
+    are_numbers = all(re.fullmatch(r"-?[0-9]*\.?[0-9]+(e-?[0-9]+)?", label) for label in labels)
+    if are_numbers and (scores := [label for label in labels if not float(label).is_integer()]):
+        raise UserError(f"the labels are scores, such as {some(scores, 3)}, and not classes. {fix}", "path")
+    lists = [label for label in labels if re.fullmatch(r"""[\[({](["'].*["'],?|[\d., ]*)[\])}]""", label)]
+    if lists := lists or next(filter(None, (_joined_by(mark, labels) for mark in "|;, ")), []):
+        raise UserError(f"the labels are lists, such as {lists[-1]!r}, and a sample has one class. {fix}", "path")
+
+
+def _joined_by(mark: str, labels: list[str]) -> list[str]:
+    """Names hold such marks too, so it takes mixtures of other labels, or more labels than there are words."""
+    parts = {label: [part.strip() for part in label.split(mark)] for label in labels}
+    joined = [label for label in labels if len(parts[label]) > 1]
+    mixtures = [label for label in joined if all(part in parts for part in parts[label])]
+    if 4 * len(mixtures) >= len(labels) or (mixtures and mark != " "):
+        return mixtures
+    words, lengths = {part for each in parts.values() for part in each}, set(map(len, parts.values()))
+    return joined if len(labels) > 1.5 * len(words) and len(lengths) > 2 else []
+
+
+def _refuse_twins(classes: list[str]) -> None:
+    """ "Cat" and "cat", or "1" and "1.0", are more often one class typed two ways than two classes."""
+    spellings = defaultdict(list)
+    for name in classes:
+        plain = " ".join(name.casefold().split())
+        spellings[plain.removesuffix(".0")].append(f'"{name}"')
+    if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        fix = "Spell each class one way or, if they really differ, list every class in data.class_order."
+        raise UserError(f"these classes differ only in spelling: {some(twins)}. {fix}", "path")

@@ -1,0 +1,130 @@
+"""From measurements to the models, the views and the epochs of a run."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdforge import Console, ModelContext, UserError
+from kdforge_plugins.vision.classify import candidates
+from kdforge_plugins.vision.classify.candidates import Candidate
+from kdforge_plugins.vision.classify.screening import Screen, Screened
+
+_TEACHER_SECONDS, _STUDENT_SECONDS = 600, 780
+_WORTH_OF_HALVING = 0.015  # of top-1, where a teacher twice as fast gives twice the views
+_LEAST_VIEWS, _LEAST_EPOCHS, _MOST_EPOCHS = 2, 5, 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`seconds` is None where a speed is unknown."""
+
+    teacher: Candidate
+    student: Candidate
+    views: int
+    epochs: int
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run would like, and what the time allows. Arithmetic in float32 is given twice the time."""
+
+    samples: int
+    batch_size: int
+    hardware: dict[str, Any]
+    small: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.hardware["device"] == "cuda"
+
+    def _passes(self, seconds: float, speed: float) -> float:
+        # A GPU's run has workers that the timing lacks, and is quick enough anyway.
+        if self.on_gpu or not speed:
+            return math.inf
+        return seconds * (2 if self.hardware["precision"] == "fp32" else 1) * speed / self.samples
+
+    def epochs(self, speed: float) -> int:
+        steps = 6000 if self.on_gpu else 750 if self.small else 1500  # small images gain little from more
+        wanted = math.ceil(steps * self.batch_size / self.samples)
+        least = 2 * _LEAST_EPOCHS if self.on_gpu else _LEAST_EPOCHS
+        return int(np.clip(min(wanted, self._passes(_STUDENT_SECONDS, speed)), least, _MOST_EPOCHS))
+
+    def views(self, speed: float, epochs: int) -> int:
+        return max(_LEAST_VIEWS, round(min(self._passes(_TEACHER_SECONDS, speed), self._wanted_views(epochs))))
+
+    def _wanted_views(self, epochs: int) -> int:
+        return min(max(4, math.ceil(epochs / 4)), 16 if self.on_gpu else 10)
+
+    def too_slow(self, speed: float) -> bool:
+        return self._passes(_TEACHER_SECONDS, speed) < 2 * _LEAST_VIEWS
+
+    def worth(self, teacher: Screened, epochs: int) -> float:
+        """Its score, less what the views that it has no time for would have given."""
+        shortfall = self._wanted_views(epochs) / self._passes(_TEACHER_SECONDS, teacher.speed)
+        return (teacher.score or 0) - _WORTH_OF_HALVING * math.log2(max(shortfall, 1))
+
+
+def plan_for(
+    data: Any, teachers: list[Candidate], students: list[Candidate], pinned: set[str], budget: Budget, console: Console
+) -> Plan:
+    """Takes the first student that loads, and the teacher of most worth. A `pinned` role must load."""
+    device = torch.device(budget.hardware["device"])
+    context = ModelContext(data.classes, Console(quiet=True), facts=data.facts, device=device)
+    with (
+        candidates.without_waiting_for_the_network(console),
+        torch.random.fork_rng(devices=[]),
+        tempfile.TemporaryDirectory(prefix="kdforge-", ignore_cleanup_errors=True) as scratch,
+    ):
+        student, model = _first_available(students, context, "student" in pinned)
+        context = replace(context, console=console, student_form=model and model.input_form)
+        screen = Screen(data.train, context, budget.hardware["precision"], Path(scratch))
+        student_speed = screen.student_speed(model) if model else 0.0
+        try:
+            screened = screen.teachers(teachers, budget.too_slow)
+        except UserError:
+            if "teacher" in pinned:
+                raise
+            screened = [Screened(teachers[0])]
+    epochs = budget.epochs(student_speed)
+    best = max(screened, key=lambda row: budget.worth(row, epochs) if row.score is not None else -1 - bool(row.remark))
+    views = budget.views(best.speed, epochs)
+    if best.speed:
+        _show(screened, best, screen.samples, console)
+    for role, candidate, speed in (("teacher", best.candidate, best.speed), ("student", student, student_speed)):
+        if not speed:
+            console.say(f"No {role} could be loaded, so {candidate.name} is taken unmeasured. A run will download it.")
+    passes = ((views, best.speed), (epochs, student_speed))
+    seconds = sum(count * budget.samples / speed for count, speed in passes) if best.speed and student_speed else None
+    return Plan(best.candidate, student, views, epochs, seconds)
+
+
+def _first_available(students: list[Candidate], context: ModelContext, pinned: bool) -> tuple[Candidate, Any]:
+    for number, student in enumerate(students, 1):
+        try:
+            return student, student.build("student", context)
+        except UserError:
+            if pinned and number == len(students):
+                raise
+    return students[0], None
+
+
+def _show(screened: list[Screened], best: Screened, samples: int, console: Console) -> None:
+    rows = (
+        [
+            row.candidate.name,
+            "{} x {}".format(*row.size) if row.size else "",
+            "" if row.score is None else f"{100 * row.score:.1f}",
+            f"{row.speed:,.0f}" if row.speed else "",
+            "chosen" if row is best else row.remark,
+        ]
+        for row in screened
+    )
+    console.table(["teacher", "input", "probe's top-1", "samples/s", ""], rows)
+    if samples:
+        console.say(f"Cross-validated on {samples:,} training samples. A slower teacher leaves time for fewer views.")

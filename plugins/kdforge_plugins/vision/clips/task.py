@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kdforge import Split
+from kdforge_plugins.tables.files import found_in
+from kdforge_plugins.vision.classify.task import Classification
+from kdforge_plugins.vision.clips.dataset import ClipSplit
+from kdforge_plugins.vision.clips.sources import clip_at, clips_under
+from kdforge_plugins.vision.images.sources import with_bits
+
+
+class ClipClassification(Classification):
+    """One class for each clip. An image model sees it frame by frame, and its outputs are averaged over time."""
+
+    evaluators = (*Classification.evaluators, "temporal")
+    predicts_at_once = 8
+
+    def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
+        """Items are videos, folders of frames, or folders of either."""
+
+        def at(path: Path) -> list[str]:
+            return [clip for _, clip in clips_under(path)] if path.is_dir() else [str(path)]
+
+        paths = [path for item in items for path in found_in(item, at, "clips")]
+        clips = with_bits(list(map(clip_at, paths)), self.facts)
+        return paths, ClipSplit(clips, np.full(len(paths), -1), frames=self.facts["frames"])

@@ -1,0 +1,1 @@
+"""Image models: a family builds a backbone, which a teacher or a student holds."""

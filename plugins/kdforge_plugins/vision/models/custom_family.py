@@ -1,0 +1,105 @@
+"""The user's own image classifier."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import nn
+
+from kdforge import ModelContext, UserError
+from kdforge_plugins.loading.own_module import OwnModule
+from kdforge_plugins.loading.weights import load_strictly
+from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.models import tracing
+from kdforge_plugins.vision.models.backbone import Backbone, Family
+from kdforge_plugins.vision.models.student import ImageStudent
+from kdforge_plugins.vision.models.teacher import ImageTeacher
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Custom(OwnModule, Family):
+    factory: Annotated[
+        str, "a function or class in it that gives an `nn.Module`; it is passed `num_classes` if it takes that"
+    ]
+    stages: Annotated[
+        tuple[str, ...], Field(max_length=4), "module paths that end with `stage4`; unset: found by tracing"
+    ] = ()
+    part: Annotated[
+        str | int | None, "if it returns several things, the key or the place of its logits or features; unset: found"
+    ] = None
+
+    def create(self, classes: int, saved: Path | None) -> Backbone:
+        module = self.module(num_classes=classes)
+        # The factory may load weights of its own, so the model counts as trained.
+        spec = self.spec_from(ImageSpec(size=(224, 224)))
+        backbone = Backbone(module, self.factory, spec, trained=True, stages=list(self.stages))
+        backbone.takes_channels_last = backbone.runs_channels_last()
+        return backbone
+
+    def build(self, context: ModelContext) -> Backbone:
+        """A module that ends in features is given a classifier."""
+        classes, saved = len(context.classes), context.saved
+        backbone = self.create(max(classes, 1), saved)
+        backbone.output = self._output_of(backbone)
+        calls, output = backbone.trace()
+        if tracing.find_classifier(calls, output):
+            if self.weights and not saved:
+                backbone.load_checkpoint(self.state_for(backbone.module, context), self.weights)
+            if saved:
+                backbone.reset_classifier(max(classes, 1))
+            return backbone
+        if output.ndim not in (2, 4):
+            raise UserError(f"should return logits, features or a map, not the shape {tuple(output.shape)}.", "factory")
+        if self.weights and not saved:
+            load_strictly(backbone.module, self.state_for(backbone.module, context), self.weights)
+        pool = nn.AdaptiveAvgPool2d(1) if output.ndim == 4 else nn.Identity()
+        classifier = nn.Linear(output.shape[1], max(classes, 1))
+        backbone.module = nn.Sequential(
+            OrderedDict(
+                backbone=backbone.module,
+                part=_Part(backbone.output),
+                pool=pool,
+                flatten=nn.Flatten(),
+                classifier=classifier,
+            )
+        )
+        backbone.stages, backbone.has_head = [f"backbone.{path}" for path in backbone.stages], False
+        backbone.output = None
+        return backbone
+
+    def _output_of(self, backbone: Backbone) -> str | int | None:
+        """The one that the user names, or else "logits", the first that a classifier made, or the only one."""
+        results: list[Any] = []
+        with backbone.module.register_forward_hook(lambda module, given, result: results.append(result)):
+            calls, _ = backbone.trace()
+        if not (parts := tracing.parts_of(results[0])):
+            return None
+        classified = (key for key, part in parts.items() if tracing.find_classifier(calls, part))
+        usual = [self.part] if self.part is not None else ["logits", *classified, "pooler_output"]
+        if (key := next((key for key in usual if key in parts), None)) is not None:
+            return key
+        if self.part is None and len(parts) == 1:
+            return next(iter(parts))
+        shapes = ", ".join(f"{key!r} is {tuple(part.shape[1:])}" for key, part in parts.items())
+        raise UserError(f"should name one of the things that {self.factory} returns: {shapes}.", "part")
+
+
+class _Part(nn.Module):
+    def __init__(self, key: str | int | None) -> None:
+        super().__init__()
+        self.key = key
+
+    def forward(self, result: Any) -> Any:
+        return tracing.part_of(result, self.key)
+
+
+@dataclass(eq=False, repr=False)
+class CustomTeacher(Custom, ImageTeacher):
+    """Your own `nn.Module`. Its input is 224 px with ImageNet's mean and deviation, unless you say otherwise."""
+
+
+@dataclass(eq=False, repr=False)
+class CustomStudent(Custom, ImageStudent):
+    """Your own `nn.Module`. Its source is saved with it."""

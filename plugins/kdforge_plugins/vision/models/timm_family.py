@@ -1,0 +1,219 @@
+"""Models from timm."""
+
+import inspect
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import timm
+import torch
+from pydantic import AfterValidator
+from timm.data import infer_imagenet_subset
+from timm.models import get_pretrained_cfg, load_model_config_from_hf, split_model_name_tag
+from timm.models._hub import load_model_config_from_path
+from timm.utils import reparameterize_model
+from torch import Tensor, nn
+
+from kdforge import UserError, suggest
+from kdforge_plugins.loading.hub import downloading
+from kdforge_plugins.vision.images.input_spec import TIMM_CROP_MODES, ImageSpec
+from kdforge_plugins.vision.models import tracing
+from kdforge_plugins.vision.models.backbone import Backbone, Family, at_size, imagenet_namings, read_config
+from kdforge_plugins.vision.models.student import ImageStudent
+from kdforge_plugins.vision.models.teacher import ImageTeacher
+
+_HUB, _LOCAL = "hf-hub:", "local-dir:"
+_MERGERS = ("fuse", "reparameterize", "switch_to_deploy")
+
+
+def _known(*families: str) -> AfterValidator:
+    """Checks a model's name along with the rest of the recipe."""
+
+    def check(name: str) -> str:
+        if name.startswith((_HUB, _LOCAL)):
+            return name
+        architecture, tag = split_model_name_tag(name)
+        if not timm.is_model(architecture):
+            hint = suggest(name, timm.list_pretrained() if tag else timm.list_models())
+            raise ValueError(f'timm has no model "{name}". {hint}'.strip())
+        if families and not any(family in architecture for family in families):
+            raise ValueError(f'"{name}" is of another family. Set use = "timm" to take any model.')
+        tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+        if tag and name not in tagged:
+            raise ValueError(f'timm has no weights "{name}". {suggest(name, tagged)}'.strip())
+        return name
+
+    return AfterValidator(check)
+
+
+@dataclass(eq=False, kw_only=True)
+class TimmBackbone(Backbone):
+    architecture: str
+    arguments: dict[str, Any]
+
+    def as_map(self, tensor: Tensor) -> Tensor:
+        channels_last = str(getattr(self.module, "output_fmt", "")).endswith("NHWC")
+        return tracing.as_map(tensor, self.spec.size, channels_last, getattr(self.module, "num_prefix_tokens", None))
+
+    def stage_paths(self) -> list[str]:
+        """timm's list where its modules give maps, or else those that give what `forward_intermediates` does."""
+        calls, _ = self.trace()
+        maps = [(call.path, each) for call in calls if (each := self.as_map(call.result)).ndim == 4 and len(each) == 1]
+        if self.stages and set(self.stages[-4:]) <= dict(maps).keys():
+            return self.stages
+        given = []
+        intermediates: Any = getattr(self.module, "forward_intermediates", None)
+        if self.stages and intermediates:
+            with torch.no_grad():
+                given = intermediates(self.example(), intermediates_only=True)
+        found = [next((path for path, each in maps[::-1] if torch.equal(each, wanted)), "") for wanted in given]
+        return found if found and all(found) else tracing.find_stages(calls, self.spec.size)
+
+    def reset_classifier(self, classes: int) -> None:
+        module: Any = self.module
+        # Some would drop their second head, which the saved student's architecture still has.
+        takes_it = "distillation" in inspect.signature(module.reset_classifier).parameters
+        module.reset_classifier(classes, **{"distillation": module.head.distillation} if takes_it else {})
+
+    def merge_branches(self, keep: str) -> None:
+        """Only if the outputs stay the same: timm's merging goes by sizes that pruning may have changed."""
+        apart = {name: child for name, child in self.module.named_children() if name != keep.partition(".")[0]}
+        if not any(hasattr(inner, way) for child in apart.values() for inner in child.modules() for way in _MERGERS):
+            return
+        before = self.trace()[1]
+        with suppress(AssertionError, RuntimeError, UserError):
+            for name, child in reparameterize_model(nn.ModuleDict(apart)).named_children():
+                self.module.set_submodule(name, child)
+            if (self.trace()[1] - before).norm() <= 1e-4 * before.norm():
+                return
+        for name, child in apart.items():
+            self.module.set_submodule(name, child)
+
+    def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
+        super().write(folder, classes)
+        spec, module = self.spec, self.module
+        own: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
+        return {
+            "architecture": self.architecture,
+            "num_classes": max(len(classes), 1),
+            "label_names": classes,
+            "model_args": self.arguments,
+            "pretrained_cfg": {
+                key: own[key] for key in ("fixed_input_size", "first_conv", "classifier", "license") if key in own
+            }
+            | {
+                "input_size": [spec.channels, *spec.size],
+                "interpolation": spec.interpolation,
+                "mean": spec.mean,
+                "std": spec.std,
+                "crop_pct": spec.crop_pct,
+                "crop_mode": TIMM_CROP_MODES[spec.fit],
+            },
+        }
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Timm(Family):
+    model: Annotated[str, _known(), "a timm name, `hf-hub:owner/name`, or `local-dir:folder`"]
+    pretrained: Annotated[bool, "start from the published weights"] = True
+
+    def create(self, classes: int, saved: Path | None) -> Backbone:
+        if saved:
+            config = read_config(saved)
+            own, architecture, arguments = config["pretrained_cfg"], config["architecture"], config["model_args"]
+        else:
+            own, architecture, arguments = self._published()
+        fit = next(fit for fit, mode in TIMM_CROP_MODES.items() if mode == own.get("crop_mode", "center"))
+        defaults = {key: own[key] for key in ("interpolation", "crop_pct", "mean", "std") if own.get(key)}
+        spec = self.spec_from(ImageSpec(size=tuple(own.get("input_size", (3, 224, 224))[1:]), fit=fit, **defaults))
+        arguments = arguments | ({"in_chans": self.channels} if self.channels != 3 else {})
+        if own.get("fixed_input_size"):
+            arguments["img_size"] = spec.size
+
+        download = self.pretrained and not (self.weights or saved)
+        if download and not any(own.get(source) for source in ("url", "hf_hub_id", "file")):
+            hint = suggest(self.model, timm.list_pretrained())
+            raise UserError(
+                f'"{self.model}" has no published weights. Set pretrained = false, or choose another. {hint}', "model"
+            )
+        has_head = bool(own.get("num_classes", 1))
+        outputs = classes if saved or not has_head else own.get("num_classes")
+        module: Any = self._instantiate(
+            architecture if saved else self.model, download, spec, num_classes=outputs, **arguments
+        )
+        namings = []
+        if download and has_head and own.get("label_names"):
+            names = own["label_names"]
+            namings = [[names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)]
+        elif download and infer_imagenet_subset(own) == "imagenet-1k" and "in1k" in f"{own.get('tag')}{self.model}":
+            namings = imagenet_namings()
+        return TimmBackbone(
+            module,
+            self.model,
+            spec,
+            namings,
+            download,
+            _stages(module),
+            has_head,
+            capturable=True,
+            architecture=architecture,
+            arguments=arguments,
+        )
+
+    def _published(self) -> tuple[dict[str, Any], str, dict[str, Any]]:
+        """The weights' configuration, the architecture, and the arguments that it was made with."""
+        with downloading(self.model):
+            if self.model.startswith(_HUB):
+                return load_model_config_from_hf(self.model.removeprefix(_HUB))
+            if self.model.startswith(_LOCAL):
+                return load_model_config_from_path(self.model.removeprefix(_LOCAL))
+        own = get_pretrained_cfg(self.model)
+        return own.to_dict() if own else {}, split_model_name_tag(self.model)[0], {}
+
+    def _instantiate(self, name: str, download: bool, spec: ImageSpec, **arguments: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="timm.layers.interpolate")  # about timm's own use of torch
+            try:
+                with downloading(name):
+                    return timm.create_model(name, pretrained=download, **arguments)
+            except UserError:
+                with at_size(name, spec.size):  # fails too if the size is to blame
+                    timm.create_model(name, pretrained=False, **arguments)
+                raise
+
+
+def _stages(module: Any) -> list[str]:
+    """From timm's own list of feature taps, which has a stem for some families and every block for others."""
+    taps = getattr(module, "feature_info", None)
+    paths = dict(module.named_modules())
+    if not isinstance(taps, list) or not taps or not all(tap.get("module") and tap["module"] in paths for tap in taps):
+        return []
+    if len({tap["reduction"] for tap in taps}) == 1:
+        return tracing.quarters([tap["module"] for tap in taps])
+    return [tap["module"] for tap in taps]
+
+
+@dataclass(eq=False, repr=False)
+class TimmTeacher(Timm, ImageTeacher):
+    """Any timm model."""
+
+
+@dataclass(eq=False, repr=False)
+class TimmStudent(Timm, ImageStudent):
+    """Any timm model."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CoAtNet(TimmTeacher):
+    """A CoAtNet from timm (Dai et al. 2021), at any size that is a multiple of 32."""
+
+    model: Annotated[str, _known("coatne")] = "coatnet_nano_rw_224.sw_in1k"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ResNet(TimmStudent):
+    """A ResNet from timm (He et al. 2016)."""
+
+    model: Annotated[str, _known("resne")] = "resnet18.a1_in1k"
