@@ -10,31 +10,42 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import timm
 import torch
-from common import DEVICE, NATIVE_BF16, STUDENT, hardware, print_header, print_row, write_photographs, write_recipe
+from common import (
+    DEVICE,
+    NATIVE_BF16,
+    ON_GPU,
+    STUDENT,
+    hardware,
+    print_header,
+    print_row,
+    write_photographs,
+    write_recipe,
+)
 
 import kdforge
 from kdforge.engine.loop import StageRun
-from kdforge_plugins.vision.models.convolutions import faster_convolutions
+from kdforge_plugins.vision.models.convolutions import cpu_convolutions
 
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
-def bare_loop(student: str = STUDENT) -> Callable[[Batches], float]:
+def bare_loop(student: str = STUDENT, swap: Callable = cpu_convolutions) -> Callable[[Batches], float]:
     """A function that trains on some batches, and returns its rate in images a second."""
     model = timm.create_model(student, num_classes=10).to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def train(batches: Batches) -> float:
         count, started = 0, time.perf_counter()
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True), nullcontext() if ON_GPU else swap(model):
             for images, labels in batches:
-                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=NATIVE_BF16), faster_convolutions(images):
+                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=NATIVE_BF16):
                     loss = torch.nn.functional.cross_entropy(model(images), labels)
                 loss.backward()
                 optimizer.step()

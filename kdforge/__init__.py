@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kdforge.api.models import ModelContext as ModelContext
     from kdforge.api.models import Student as Student
     from kdforge.api.models import Teacher as Teacher
+    from kdforge.api.options import grouped_options as grouped_options
     from kdforge.api.outputs import Outputs as Outputs
     from kdforge.api.outputs import Targets as Targets
     from kdforge.api.panel import Panel as Panel
@@ -60,6 +61,7 @@ _NAMES_BY_MODULE = {
     "api.hashes": ["SampleHashes"],
     "api.loss": ["LossContext", "declare"],
     "api.models": ["Model", "ModelContext", "Student", "Teacher"],
+    "api.options": ["grouped_options"],
     "api.outputs": ["Outputs", "Targets"],
     "api.panel": ["Panel", "Picture", "Reporter"],
     "api.task": ["Calibration", "Task"],

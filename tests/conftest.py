@@ -28,6 +28,11 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """Three classes that colour tells apart: 16 labelled images of each, 12 unlabelled ones, and 23 for validation."""

@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,8 +22,8 @@ from helpers import custom, distance, job_of, recipe, stop_at, supervised, weigh
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
 from kdforge_plugins.classify import probe
-from kdforge_plugins.vision.models import winograd
-from kdforge_plugins.vision.models.convolutions import FasterConvolutions
+from kdforge_plugins.vision.models import convolutions
+from kdforge_plugins.vision.models.convolutions import cpu_convolutions
 from kdforge_plugins.vision.models.processor import spec_of
 
 STAGES = [f"features.stage{number}" for number in (1, 2, 3, 4)]
@@ -155,8 +156,8 @@ def test_each_family_teaches_learns_saves_and_loads(images, hub, family, capsys)
 def trained(images, tmp_path_factory):
     """A run whose student is a good teacher."""
     root = tmp_path_factory.mktemp("trained")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KDFORGE_CACHE", str(root / "cache"))
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("KDFORGE_CACHE", str(root / "cache"))
         result = kdforge.run(supervised(images, student=custom("wide"), train={"epochs": 8}), out=root / "run")
     assert result.metrics["student.top1"] == 1
     return result.folder
@@ -440,11 +441,11 @@ def test_a_convolution_whose_result_is_used_twice_is_not_folded():
     [((9, 64, 12, 12), False), ((70, 72, 7, 11), True), ((2, 64, 70, 65), False), ((5, 72, 2, 2), True)],
 )
 def test_faster_convolutions_give_the_same_values_and_gradients(shape, bias, monkeypatch):
-    monkeypatch.setattr(winograd, "gains", lambda: True)
+    monkeypatch.setattr(convolutions, "_has_only_avx2", lambda: True)
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(shape[1], 80, 3, padding=1, bias=bias)
     maps = torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
-    with FasterConvolutions():
+    with cpu_convolutions(layer):
         faster = layer(maps).relu_()
     plain, slope = layer(maps).relu_(), torch.randn_like(faster) * (faster > 1e-3)
     assert not torch.equal(faster, plain)
@@ -464,7 +465,8 @@ def test_depthwise_convolutions_have_the_same_gradients(kernel, stride, padding,
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(16, 16, kernel, stride, padding, groups=16)
     maps = torch.randn(3, 16, *size).to(memory_format=torch.channels_last).requires_grad_()
-    with FasterConvolutions(), torch.autocast("cpu", enabled=reduced):
+    wide = patch.object(convolutions, "_has_only_avx2", lambda: False)
+    with wide, cpu_convolutions(layer), torch.autocast("cpu", enabled=reduced):
         faster = layer(maps)
     plain, slope = layer(maps), torch.randn(faster.shape)
     assert faster.dtype == (torch.bfloat16 if reduced else torch.float32)
@@ -518,3 +520,17 @@ def test_the_input_is_what_the_familys_own_processor_gives(family, settings):
     expected = (expected[..., ::-1] if takes_bgr else expected) * form.std + form.mean
     errors = np.abs(np.asarray(form.for_evaluation(image)) / 255 - expected)
     assert (errors[40:-40] if form.fit == "pad" else errors).mean() < 0.006  # padding has the mean colour here
+
+
+@pytest.mark.parametrize("only_avx2", [False, True])
+@pytest.mark.parametrize("model", ["tf_efficientnet_lite0", "mobileone_s0", "resnet10t"])
+def test_swapped_convolutions_compute_the_same_and_are_put_back(model, only_avx2, monkeypatch):
+    monkeypatch.setattr(convolutions, "_has_only_avx2", lambda: only_avx2)
+    net = timm.create_model(model).eval().to(memory_format=torch.channels_last)
+    images = torch.randn(2, 3, 64, 64).to(memory_format=torch.channels_last)
+    before, plain = repr(net), net(images)
+    with cpu_convolutions(net):
+        swapped = net(images)
+    assert (swapped - plain).norm() < 1e-4 * plain.norm()
+    assert repr(net) == before
+    assert torch.equal(net(images), plain)

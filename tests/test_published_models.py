@@ -14,7 +14,7 @@ import transformers
 
 import kdforge
 import nets
-from helpers import KDFORGE, custom, job_of, recipe, saved, stop_at, supervised, weights
+from helpers import KDFORGE, custom, job_of, recipe, saved, stop_at, supervised, weights, write_noise
 from kdforge import UserError
 
 
@@ -139,6 +139,24 @@ def test_a_student_with_training_branches_survives_avx2_and_leaves_without_them(
     name = saved(supervised(images, student=student, train={"max_steps": 2}, export={}))
     subprocess.run([*KDFORGE, "run", name, "--out", "out"], check=True, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
     assert sum(node.op_type == "Conv" for node in onnx.load("out/exports/student.onnx").graph.node) <= 44
+
+
+def test_stages_that_timm_lists_wrongly_come_from_its_intermediates():
+    table, context = {"use": "timm", "model": "hrnet_w18_small", "pretrained": False, "size": 64}, kdforge.ModelContext
+    new = kdforge.build_model("student", table, context(["a", "b"], kdforge.Console()))
+    resumed = kdforge.build_model("student", table, context(["a", "b"], kdforge.Console(), choose=lambda *_: None))
+    assert (new.stage_paths["stage4"], resumed.stage_paths["stage4"]) == ("incre_modules.3", "stage4.0.branches.3")
+
+
+def test_attention_over_five_dimensions_is_exported():
+    Path("own.py").write_text(
+        "from timm.models.nest import Nest\n"
+        "def nest(num_classes):\n"
+        "    sizes = {'num_levels': 2, 'embed_dims': (8, 8), 'num_heads': (1, 1), 'depths': (1, 1)}\n"
+        "    return Nest(16, num_classes=num_classes, **sizes)\n"
+    )
+    tables = supervised(write_noise("data"), student=custom("nest", 16, file="own.py"), train={"max_steps": 1})
+    assert kdforge.export(kdforge.run(tables).folder).exists()
 
 
 @pytest.mark.parametrize("model", ["ghostnet_050", "test_nfnet"])

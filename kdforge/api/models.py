@@ -1,6 +1,7 @@
 """What teachers and students give the core."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -114,6 +115,10 @@ class Student(Model):
     def module_at(self, path: str) -> nn.Module:
         """The module that a user means by `path`. Raises AttributeError if there is none."""
         return self.get_submodule(path)
+
+    def training_modules(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Entered around a stage's steps, to swap in modules that compute the same but train better on this device."""
+        return nullcontext()
 
     def synchronised_norm(self, module: nn.Module) -> type[nn.SyncBatchNorm] | None:
         """The class that this module of its own takes while several GPUs train it, if it is a batch norm."""

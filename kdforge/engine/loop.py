@@ -79,7 +79,7 @@ def train(job: Job, folder: RunFolder, title: str = "Training") -> Position:
         apply_transforms(job, number, position.choices)
         if number == position.stage:
             name = f"{title}, stage {number + 1}" if len(job.recipe.stages) > 1 else title
-            with _frozen(job, stage) as held, _synchronised(job):
+            with _frozen(job, stage) as held, _synchronised(job), job.student.training_modules(job.hardware.device):
                 StageRun(job, folder, evaluation, position, held, learned).run(tensors, name)
     return position
 

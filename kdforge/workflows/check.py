@@ -52,7 +52,8 @@ def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ())
             if len(resolved.stages) > 1:
                 console.say(f"Stage {number + 1}")
             apply_transforms(job, number, choices)
-            stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch, workers)
+            with job.student.training_modules(hardware.device):
+                stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch, workers)
             seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
     weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
     machine = f"on this {hardware.device.type} in {hardware.precision}"

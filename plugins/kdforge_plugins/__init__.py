@@ -31,19 +31,19 @@ def kdforge_datasets() -> dict[str, str]:
 def kdforge_teachers() -> dict[str, str]:
     return _lazy(
         "vision.models",
-        coatnet="timm_family:CoAtNet",
-        timm="timm_family:TimmTeacher",
-        torchvision="torchvision_family:TorchvisionTeacher",
-        transformers="transformers_family:TransformersTeacher",
-        cifar_resnet="cifar_family:CifarTeacher",
-        custom="custom_family:CustomTeacher",
-        run="earlier_run:RunTeacher",
-        onnx="onnx_teacher:OnnxTeacher",
+        coatnet="timm_family:coatnet_teacher",
+        timm="timm_family:timm_teacher",
+        torchvision="torchvision_family:torchvision_teacher",
+        transformers="transformers_family:transformers_teacher",
+        cifar_resnet="cifar_family:cifar_teacher",
+        custom="custom_family:custom_teacher",
+        run="earlier_run:run_teacher",
+        onnx="onnx_teacher:onnx_teacher",
     ) | _lazy(
         ensemble="classify.ensemble:Ensemble",
-        transformers_text="text.family:TextTeacher",
-        edsr="vision.super_resolution.models:EdsrTeacher",
-        custom_enlarger="vision.super_resolution.models:OwnTeacher",
+        transformers_text="text.family:text_teacher",
+        edsr="vision.super_resolution.models:edsr_teacher",
+        custom_enlarger="vision.super_resolution.models:own_teacher",
     )
 
 
@@ -51,17 +51,17 @@ def kdforge_teachers() -> dict[str, str]:
 def kdforge_students() -> dict[str, str]:
     return _lazy(
         "vision.models",
-        resnet="timm_family:ResNet",
-        timm="timm_family:TimmStudent",
-        torchvision="torchvision_family:TorchvisionStudent",
-        transformers="transformers_family:TransformersStudent",
-        cifar_resnet="cifar_family:CifarStudent",
-        custom="custom_family:CustomStudent",
+        resnet="timm_family:resnet_student",
+        timm="timm_family:timm_student",
+        torchvision="torchvision_family:torchvision_student",
+        transformers="transformers_family:transformers_student",
+        cifar_resnet="cifar_family:cifar_student",
+        custom="custom_family:custom_student",
         run="earlier_run:run_student",
     ) | _lazy(
         transformers_text="text.family:text_student",
-        edsr="vision.super_resolution.models:EdsrStudent",
-        custom_enlarger="vision.super_resolution.models:OwnStudent",
+        edsr="vision.super_resolution.models:edsr_student",
+        custom_enlarger="vision.super_resolution.models:own_student",
     )
 
 

@@ -1,8 +1,8 @@
-"""The teacher's role: getting logits for the data's classes out of a model that may know other ones."""
+"""Getting logits for the data's classes out of a model that may know other ones."""
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -32,12 +32,8 @@ class Finetune:
     backbone_lr: Annotated[PositiveFloat, "raise it to `lr` for a model with no trained weights"] = 1e-4
 
 
-@dataclass(eq=False, repr=False)
-class Adapting(Teacher):
-    """A subclass gives `classifier`."""
-
-    context: InitVar[ModelContext]
-    _: KW_ONLY
+@dataclass(frozen=True, kw_only=True)
+class AdaptOptions:
     adapt: Annotated[
         Literal["probe", "finetune", "none"] | None,
         "fit a classifier, train the whole model, or keep its classifier; unset: keep what it knows, probe the rest",
@@ -46,31 +42,32 @@ class Adapting(Teacher):
     finetune: Finetune = Finetune()
     allow_chance: Annotated[bool, "go on even if it scores near chance"] = False
 
-    def classifier(self, context: ModelContext) -> Classifier:
-        raise NotImplementedError
-
     def probed_output(self) -> str:
         return "embedding"
 
     def finetuning_split(self, train: Split) -> Split:
         return train
 
-    def __post_init__(self, context: ModelContext) -> None:
-        self._model = model = self.classifier(context)
-        Teacher.__init__(self, model)
+
+class ClassifierTeacher(Teacher):
+    """A model, and a head for the data's classes: some rows of its own classifier, a linear probe, or both."""
+
+    def __init__(self, model: Classifier, context: ModelContext, options: AdaptOptions) -> None:
+        super().__init__(model)
+        self._model, self.options = model, options
         self._data_classes, self._why_no_logits = context.classes, ""
         self._columns: Tensor | None = None
         self._probe: dict[str, Tensor] = {}
         outputs = len(model.classifier.weight)
-        if self.classes and len(self.classes) != outputs:
-            raise UserError(f"names {len(self.classes)} classes, but the classifier has {outputs}.", "classes")
-        namings = [list(self.classes)] if self.classes else model.namings
-        if not context.classes and self.adapt in (None, "none"):
+        if options.classes and len(options.classes) != outputs:
+            raise UserError(f"names {len(options.classes)} classes, but the classifier has {outputs}.", "classes")
+        namings = [list(options.classes)] if options.classes else model.namings
+        if not context.classes and options.adapt in (None, "none"):
             self._teach_own_classes(namings)
             return
         rows = self._known_rows(context, namings)
         is_whole = bool(rows and NEW not in rows)
-        self._mode = self.adapt or ("none" if is_whole or (self.classes and not rows) else "probe")
+        self._mode = options.adapt or ("none" if is_whole or (options.classes and not rows) else "probe")
         if self._mode == "finetune":
             model.set_classes(context.classes, rows)
         elif rows:
@@ -81,9 +78,9 @@ class Adapting(Teacher):
             context.console.warn(f"the teacher {model.name} has random weights, so it has nothing to teach.")
 
     def _known_rows(self, context: ModelContext, namings: list[list[str]]) -> list[int] | None:
-        if self.adapt == "probe":
+        if self.options.adapt == "probe":
             return None
-        if self.adapt == "none":  # the user has said that it knows the classes, so only names can reorder them
+        if self.options.adapt == "none":  # the user has said that it knows the classes, so only names can reorder them
             by_name = (rows_by_name(context.classes, naming) for naming in namings)
             return next((rows for rows in by_name if NEW not in rows), None)
         return known_rows(self._model, context, namings)
@@ -120,7 +117,7 @@ class Adapting(Teacher):
     def _logits(self, read: Callable[[str], Any]) -> Tensor:
         if self._mode != "probe":
             return self._own_logits(read)
-        source, own = read(self.probed_output()), 0 if self._columns is None else self._own_logits(read)
+        source, own = read(self.options.probed_output()), 0 if self._columns is None else self._own_logits(read)
         if not self._probe:  # a dry run, before `fit`
             return source.new_zeros(len(source), len(self._data_classes))
         self._probe = {name: part.to(source.device) for name, part in self._probe.items()}
@@ -146,10 +143,10 @@ class Adapting(Teacher):
         if self._mode == "probe":
             self._fit_probe(adaptation)
         elif self._mode == "finetune":
-            settings = {name: getattr(self.finetune, name) for name in vars(Finetune())}
-            adaptation.train(self._model, self.finetuning_split(train), **settings)
+            settings = {name: getattr(self.options.finetune, name) for name in vars(Finetune())}
+            adaptation.train(self._model, self.options.finetuning_split(train), **settings)
         trained = self._model.trained or self._mode == "finetune"
-        if trained and not (adaptation.trial or self.allow_chance or self._why_no_logits):
+        if trained and not (adaptation.trial or self.options.allow_chance or self._why_no_logits):
             self._refuse_chance(adaptation)
 
     def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
@@ -163,7 +160,7 @@ class Adapting(Teacher):
         split, classes, device = adaptation.data.train.unmixed(), len(self._data_classes), adaptation.device
         rows = np.setdiff1d(np.flatnonzero(split.labelled), without)[: _TRIAL_ROWS if adaptation.trial else None]
         read, labels = partial(adaptation.outputs, self._model, split, rows), split.targets(rows, 0).labels
-        embeddings = read(self.probed_output())
+        embeddings = read(self.options.probed_output())
         given = () if self._columns is None else (self._own_logits(read), self._columns == NEW)
 
         def compute() -> dict[str, Tensor]:

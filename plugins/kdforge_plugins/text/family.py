@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from kdforge import ModelContext, Outputs, Split, UserError
+from kdforge import ModelContext, Outputs, Split, Teacher, UserError, grouped_options
 from kdforge_plugins.classify.known_rows import known_rows
-from kdforge_plugins.classify.teacher import Adapting, Finetune
+from kdforge_plugins.classify.teacher import AdaptOptions, ClassifierTeacher, Finetune
 from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, quiet_transformers
 from kdforge_plugins.text.model import TextModel
 from kdforge_plugins.text.split import TextSpec, TextSplit
@@ -114,32 +114,31 @@ class TextFinetune(Finetune):
     backbone_lr: PositiveFloat = 3e-5
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class TextTeacher(Adapting):
-    """A text model from Hugging Face, such as a BERT. Needs `kdforge[transformers]`.
-
-    Its layers are given to losses only if it has the student's tokenizer and `max_length`.
-    """
-
+@dataclass(frozen=True, kw_only=True)
+class TextTeacherOptions(AdaptOptions):
     model: Name
     pretrained: Pretrained = True
     max_length: Annotated[int | None, _LENGTH, "in tokens; unset: the student's"] = None
     finetune: TextFinetune = TextFinetune()
 
-    def classifier(self, context: ModelContext) -> TextModel:
-        student_spec = context.student_form if isinstance(context.student_form, TextSpec) else None
-        model = _text_model(context, self.model, self.pretrained, self.max_length)
-        self._differs = ""
-        if student_spec and _cutting(student_spec) != _cutting(model.input_form):
-            self._differs = "tokenizers"
-        elif student_spec and student_spec.pads_left != model.input_form.pads_left:
-            self._differs = "sides for padding"
-        elif student_spec and student_spec.max_length != model.input_form.max_length:
-            self._differs = "`max_length`s"
-        return model
-
     def finetuning_split(self, train: Split) -> Split:
         return train.unmixed()
+
+
+@grouped_options
+def text_teacher(context: ModelContext, options: TextTeacherOptions) -> Teacher:
+    """A text model from Hugging Face, such as a BERT. Needs `kdforge[transformers]`.
+
+    Its layers are given to losses only if it has the student's tokenizer and `max_length`.
+    """
+    return _TextTeacher(_text_model(context, options.model, options.pretrained, options.max_length), context, options)
+
+
+class _TextTeacher(ClassifierTeacher):
+    def __init__(self, model: TextModel, context: ModelContext, options: AdaptOptions) -> None:
+        super().__init__(model, context, options)
+        student = context.student_form
+        self._differs = _difference(student, model.input_form) if isinstance(student, TextSpec) else ""
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         return None if self._withholds(key) else super().output(key, sources)
@@ -151,6 +150,15 @@ class TextTeacher(Adapting):
 
     def _withholds(self, key: str) -> bool:
         return bool(self._differs) and (key == "mask" or key.startswith("features."))
+
+
+def _difference(student: TextSpec, teacher: TextSpec) -> str:
+    """What keeps their tokens from lining up, if anything."""
+    if _cutting(student) != _cutting(teacher):
+        return "tokenizers"
+    if student.pads_left != teacher.pads_left:
+        return "sides for padding"
+    return "`max_length`s" if student.max_length != teacher.max_length else ""
 
 
 def _cutting(spec: TextSpec) -> list[Any]:

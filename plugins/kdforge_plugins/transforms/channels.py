@@ -31,7 +31,8 @@ class Ranking:
         changes: dict[str, Any] = defaultdict(float)
         signs = torch.Generator().manual_seed(0)
         for inputs in batches:
-            outputs = student.eval()(inputs)
+            with student.training_modules(inputs.device):
+                outputs = student.eval()(inputs)
             result = outputs.embedding if outputs.logits is None else outputs.logits - outputs.logits.mean(1, True)
             (result * (2 * torch.randint(2, result.shape, generator=signs) - 1).to(result.device)).sum().backward()
             for path, group in groups.items():

@@ -91,7 +91,7 @@ class Screen:
 
     def _probed(self, teacher: Any, rows: np.ndarray, *advance: Callable[[int], None]) -> torch.Tensor:
         with self._autocast():
-            keys = [teacher.probed_output()]
+            keys = [teacher.options.probed_output()]
             return outputs_on(teacher.models[0], self._split, rows, keys, self._context.device, *advance)[0]
 
     def student_speed(self, student: Any) -> float:
@@ -107,7 +107,8 @@ class Screen:
             total.backward()
             total.item()  # waits for a GPU
 
-        return len(rows) / _least_seconds(step, 4)
+        with student.training_modules(device):
+            return len(rows) / _least_seconds(step, 4)
 
     def _prepare(self, model: Any, rows: np.ndarray) -> None:
         """A run decodes each sample once, so that is no part of a model's speed."""

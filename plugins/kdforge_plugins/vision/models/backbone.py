@@ -1,25 +1,21 @@
-"""A plain image classifier from any library, and the options that all libraries share."""
+"""A plain image classifier from any library, with what is known of it."""
 
 import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat
 from safetensors.torch import load_file, save_model
-from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
-from kdforge import ModelContext, UserError, load_state
-from kdforge_plugins.loading.weights import Checkpointed, State, load_strictly
-from kdforge_plugins.vision.images.input_spec import Fit, ImageSpec, Interpolation
+from kdforge import UserError, load_state
+from kdforge_plugins.loading.weights import State, load_strictly
+from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models import tracing
-
-Side = Annotated[int, Field(ge=1, le=8192)]
 
 
 @dataclass(eq=False)
@@ -36,6 +32,7 @@ class Backbone:
     takes_channels_last: bool = True
     capturable: bool = False
     output: str | int | None = None
+    traces_unlisted_stages: bool = False
 
     def run(self, pixels: Tensor) -> Tensor:
         output = tracing.part_of(self.module(pixels), self.output)
@@ -69,8 +66,11 @@ class Backbone:
             return False
         return True
 
+    def find_classifier(self, calls: list[tracing.Call], output: Tensor) -> tracing.Call | None:
+        return tracing.find_classifier(calls, output)
+
     def classifier(self) -> tracing.Call:
-        found = tracing.find_classifier(*self.trace())
+        found = self.find_classifier(*self.trace())
         if found is None:
             raise UserError(
                 f"{self.name} doesn't end in a linear classifier, so its embedding can't be found.", "model"
@@ -109,79 +109,6 @@ class Backbone:
         kept = {own[key].data_ptr() for key in saved if key in own}
         tied = {key: value for key, value in own.items() if key not in saved and value.data_ptr() in kept}
         load_state(self.module, tied | saved)  # a file holds tied weights once
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class Preprocessing:
-    """The keys that change how a model takes its images."""
-
-    size: Annotated[Side | tuple[Side, Side] | None, "a side, or [height, width]; unset: the weights' own"] = None
-    crop_pct: Annotated[
-        float | None, Field(gt=0, le=1), "the central share that evaluation keeps; unset: the weights' own"
-    ] = None
-    interpolation: Annotated[Interpolation | None, "unset: the weights' own"] = None
-    mean: Annotated[tuple[float, ...] | None, "of each channel, from 0 to 1; unset: the weights' own"] = None
-    std: Annotated[tuple[PositiveFloat, ...] | None, "unset: the weights' own"] = None
-    channels: Annotated[Literal[1, 3], "1 for grey input"] = 3
-
-    @property
-    def shape(self) -> tuple[int, int] | None:
-        return (self.size, self.size) if isinstance(self.size, int) else self.size
-
-    def spec_from(self, own: ImageSpec) -> ImageSpec:
-        """The weights' own preprocessing, with the user's changes."""
-        statistics = {}
-        for name, given, default in (("mean", self.mean, own.mean), ("std", self.std, own.std)):
-            values = given or (default if len(default) == self.channels else (sum(default) / len(default),))
-            if len(values) not in (1, self.channels):
-                raise UserError(f"should hold one number, or one for each of {self.channels} channels.", name)
-            statistics[name] = tuple(map(float, values)) * (self.channels // len(values))
-        size = self.shape or own.size
-        return replace(
-            own,
-            size=size,
-            frame_aspect=size[1] / size[0],
-            crop_pct=self.crop_pct or own.crop_pct,
-            interpolation=self.interpolation or own.interpolation,
-            mean=statistics["mean"],
-            std=statistics["std"],
-        )
-
-    def framed(self, spec: ImageSpec, fit: Fit, aspect: float) -> ImageSpec:
-        """Padding or squashing is chosen to keep the whole image, so then nothing is cropped unless asked."""
-        whole = fit != spec.fit and fit != "crop" and not self.crop_pct
-        return replace(spec, fit=fit, frame_aspect=aspect, crop_pct=1.0 if whole else spec.crop_pct)
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class Family(Checkpointed, Preprocessing):
-    """A library of models. A teacher or a student is a family and a role together."""
-
-    def create(self, classes: int, saved: Path | None) -> Backbone:
-        """The network with its own classifier, or with one of `classes` outputs if it has none.
-
-        With `saved`, download nothing and give it `classes` outputs: its weights are about to be read from there.
-        """
-        raise NotImplementedError
-
-    def build(self, context: ModelContext) -> Backbone:
-        backbone = self.create(max(len(context.classes), 1), context.saved)
-        if self.weights and not context.saved:
-            backbone.load_checkpoint(self.state_for(backbone.module, context), self.weights)
-        return backbone
-
-
-def imagenet_namings() -> list[list[str]]:
-    """Readable names, which a student takes when the data has no labels, and the WordNet ids of ImageNet's folders."""
-    info = ImageNetInfo()
-    ids = list(info.label_names())
-    return [[f"{info.label_name_to_description(name)} ({name})" for name in ids], ids]
-
-
-def grey_stem(module: nn.Module) -> None:
-    """Make the first convolution take one channel, as if that channel were given three times."""
-    stem = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
-    stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(1, keepdim=True)), 1
 
 
 def read_config(folder: Path) -> dict[str, Any]:

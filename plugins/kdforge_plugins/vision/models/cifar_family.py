@@ -7,10 +7,12 @@ from typing import Literal
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
+from kdforge import ModelContext, Student, Teacher, grouped_options
 from kdforge_plugins.vision.images.input_spec import ImageSpec
-from kdforge_plugins.vision.models.backbone import Backbone, Family
-from kdforge_plugins.vision.models.student import ImageStudent
-from kdforge_plugins.vision.models.teacher import ImageTeacher
+from kdforge_plugins.vision.models.backbone import Backbone
+from kdforge_plugins.vision.models.family import Family
+from kdforge_plugins.vision.models.student import StudentOptions, image_student
+from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
 
 _CIFAR100 = ImageSpec(
     size=(32, 32), interpolation="bilinear", mean=(0.5071, 0.4867, 0.4408), std=(0.2675, 0.2565, 0.2761)
@@ -61,11 +63,13 @@ class Cifar(Family):
         return Backbone(module, self.model, self.spec_from(_CIFAR100), stages=stages, capturable=True)
 
 
-@dataclass(eq=False, repr=False)
-class CifarTeacher(Cifar, ImageTeacher):
+@grouped_options
+def cifar_teacher(context: ModelContext, family: Cifar, options: TeacherOptions) -> Teacher:
     """A ResNet for 32 px images. It has no published weights: give `weights`, or `adapt = "finetune"`."""
+    return image_teacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class CifarStudent(Cifar, ImageStudent):
+@grouped_options
+def cifar_student(context: ModelContext, family: Cifar, options: StudentOptions) -> Student:
     """A ResNet for 32 px images, from scratch. Its `stage1` is the stem."""
+    return image_student(context, family, options)

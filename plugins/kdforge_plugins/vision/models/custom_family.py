@@ -8,14 +8,15 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import nn
 
-from kdforge import ModelContext, UserError
+from kdforge import ModelContext, Student, Teacher, UserError, grouped_options
 from kdforge_plugins.loading.own_module import OwnModule
 from kdforge_plugins.loading.weights import load_strictly
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models import tracing
-from kdforge_plugins.vision.models.backbone import Backbone, Family
-from kdforge_plugins.vision.models.student import ImageStudent
-from kdforge_plugins.vision.models.teacher import ImageTeacher
+from kdforge_plugins.vision.models.backbone import Backbone
+from kdforge_plugins.vision.models.family import Family
+from kdforge_plugins.vision.models.student import StudentOptions, image_student
+from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -95,11 +96,13 @@ class _Part(nn.Module):
         return tracing.part_of(result, self.key)
 
 
-@dataclass(eq=False, repr=False)
-class CustomTeacher(Custom, ImageTeacher):
+@grouped_options
+def custom_teacher(context: ModelContext, family: Custom, options: TeacherOptions) -> Teacher:
     """Your own `nn.Module`. Its input is 224 px with ImageNet's mean and deviation, unless you say otherwise."""
+    return image_teacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class CustomStudent(Custom, ImageStudent):
+@grouped_options
+def custom_student(context: ModelContext, family: Custom, options: StudentOptions) -> Student:
     """Your own `nn.Module`. Its source is saved with it."""
+    return image_student(context, family, options)

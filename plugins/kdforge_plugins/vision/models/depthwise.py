@@ -4,23 +4,22 @@ oneDNN has quick kernels for their forward pass, but falls back to a general one
 input's gradient at a stride and for the gradient of a kernel larger than 3x3. Both are rewritten as quick cases.
 """
 
+from operator import lt
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-Pair = tuple[int, int]
+Pair = Any  # of ints, down and across
 _TILE = 3
 
 
-def suits(maps: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> bool:
-    if maps.ndim != 4 or not maps.is_contiguous(memory_format=torch.channels_last):
-        return False
-    is_depthwise = weight.shape[:2] == (groups, 1) and groups > 1 and dilation == (1, 1)
-    is_slow = max(stride) > 1 or max(weight.shape[2:]) > _TILE
-    return is_depthwise and is_slow and all(pad < side for pad, side in zip(padding, weight.shape[2:], strict=True))
+def suits(conv: nn.Conv2d) -> bool:
+    is_depthwise = conv.in_channels == conv.out_channels == conv.groups > 1
+    is_slow = max(conv.stride) > 1 or max(conv.kernel_size) > _TILE
+    return is_depthwise and is_slow and all(map(lt, conv.padding, conv.kernel_size, strict=True))
 
 
 def convolve(maps: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:

@@ -1,7 +1,7 @@
 """Makes a frozen network cheaper without changing what it computes."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from timm.layers import BatchNormAct2d
@@ -40,8 +40,7 @@ def fold_batch_norms(backbone: Backbone, watched: Container[nn.Module]) -> None:
             backbone.module.set_submodule(path, module)
 
 
-def unfuse_biased_attention(module: nn.Module) -> None:
-    """On a CPU, torch's fused attention with a position bias is slower than the plain products."""
-    for layer in module.modules():
-        if getattr(layer, "rel_pos", None) is not None and hasattr(layer, "fused_attn"):
-            layer.fused_attn = False  # type: ignore[assignment]
+def unfuse_attention(layers: Iterable[Any]) -> None:
+    for layer in layers:
+        if hasattr(layer, "fused_attn"):
+            layer.fused_attn = False

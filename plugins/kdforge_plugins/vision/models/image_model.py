@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models import folding, tracing
 from kdforge_plugins.vision.models.backbone import Backbone, read_config
-from kdforge_plugins.vision.models.convolutions import faster_convolutions
+from kdforge_plugins.vision.models.convolutions import cpu_convolutions
 
 _FEATURES, _MEANS = "features.", "stage_means"
 
@@ -45,13 +45,14 @@ class ImageModel(Classifier):
         self.backbone, self.net, self.name, self.classes = backbone, backbone.module, backbone.name, classes
         self.namings, self.trained, self.has_head = backbone.namings, backbone.trained, backbone.has_head
         self.capturable = backbone.capturable
+        self.traces_unlisted_stages = backbone.traces_unlisted_stages  # so that the store's key covers it
         self.head: nn.Sequential | None = None
         self._seen: dict[str, Tensor] = {}
         self._wanted_paths: set[str] = set()
         self._hooks: dict[tuple[str, nn.Module], Any] = {}
         self.set_input_spec(backbone.spec)
         calls, output = backbone.trace()
-        classifier = tracing.find_classifier(calls, output) or backbone.classifier()
+        classifier = backbone.find_classifier(calls, output) or backbone.classifier()
         self.classifier_path, self._embedding_path = classifier.path, tracing.find_embedding(calls, classifier)
         # A softmax at the end is skipped; pooling after the classifier, or a second classifier, is not.
         scores = classifier.result.flatten(1)
@@ -121,8 +122,7 @@ class ImageModel(Classifier):
         paths = {name: self.stage_paths.get(name, name) for name in names if name != _MEANS}
         earlier = list(self.stage_paths.values())[:-1] if _MEANS in names else []  # the embedding stands for the last
         self._watch([*paths.values(), *earlier])
-        with faster_convolutions(pixels) if self.training or torch.is_grad_enabled() else nullcontext():
-            output = self.backbone.run(pixels if self.backbone.takes_channels_last else pixels.contiguous())
+        output = self.backbone.run(pixels if self.backbone.takes_channels_last else pixels.contiguous())
         seen = {key: self._seen.pop(key) for key in list(self._seen)}
         embedding = seen["<embedding>"].mean((2, 3)) if seen["<embedding>"].ndim == 4 else seen["<embedding>"]
         logits = seen["<logits>"].flatten(1) if self._ends_in_classifier else output
@@ -181,7 +181,8 @@ class ImageModel(Classifier):
         folding.fold_batch_norms(self.backbone, watched={module for _, module in self._hooks})
         self.lay_out()
         if self._scale.is_cpu:
-            folding.unfuse_biased_attention(self.net)
+            # On a CPU, fused attention with a position bias is slower than the plain products.
+            folding.unfuse_attention(m for m in self.net.modules() if getattr(m, "rel_pos", None) is not None)
         cast_weights(self.net, dtype)
 
     def heads(self) -> list[nn.Module]:
@@ -207,10 +208,14 @@ class ImageModel(Classifier):
         model = copy.deepcopy(self).cpu().to(memory_format=torch.contiguous_format).requires_grad_(False)
         if not self.quantised:  # whose ranges belong to the branches
             model.backbone.merge_branches(keep=self.classifier_path)
+        folding.unfuse_attention(model.net.modules())  # ONNX's fused kind takes only four dimensions
         return _Exportable(model, wanted).eval()
 
     def module_at(self, path: str) -> nn.Module:
         return self.net.get_submodule(path)
+
+    def training_modules(self, device: torch.device) -> AbstractContextManager[Any]:
+        return cpu_convolutions(self.net) if device.type == "cpu" else nullcontext()
 
     def synchronised_norm(self, module: nn.Module) -> type[nn.SyncBatchNorm] | None:
         return SyncBatchNormAct if isinstance(module, BatchNormAct2d) else super().synchronised_norm(module)

@@ -14,12 +14,12 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from kdforge import ModelContext, Outputs, UserError, require, suggest
+from kdforge import ModelContext, Outputs, Teacher, UserError, grouped_options, require, suggest
 from kdforge_plugins.classify.classifier import Classifier
-from kdforge_plugins.classify.teacher import Adapting
+from kdforge_plugins.classify.teacher import AdaptOptions, ClassifierTeacher
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models import tracing
-from kdforge_plugins.vision.models.backbone import Preprocessing
+from kdforge_plugins.vision.models.family import Preprocessing
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 
@@ -142,20 +142,13 @@ class _Graph:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class OnnxTeacher(Preprocessing, Adapting):
-    """An ONNX file of an image model. Its input has ImageNet's mean and deviation, unless you say otherwise.
-
-    Any value in its graph can be named as an output. Needs `kdforge[export]`.
-    """
-
+class OnnxFile(Preprocessing):
     path: Annotated[Path, "the file"]
     logits: Annotated[str | None, 'the value that holds them; unset: "logits", or its one output; "": none'] = None
     embedding: Annotated[str | None, 'unset: "embedding" if it has that output, or else the logits'] = None
     features: Annotated[dict[str, str] | None, 'maps by kdforge\'s names, as { stage4 = "relu_16" }'] = None
 
-    def classifier(self, context: ModelContext) -> OnnxModel:
-        if self.adapt == "finetune":
-            raise UserError('an ONNX file can\'t be trained. Set this to "probe".', "adapt")
+    def model(self, context: ModelContext) -> OnnxModel:
         names = {key: name for key in ("logits", "embedding") if (name := getattr(self, key))}
         graph = _Graph(self.path, names | {f"features.{key}": name for key, name in (self.features or {}).items()})
         others = [name for name in graph.outputs if name not in (*names.values(), "embedding")]
@@ -169,6 +162,15 @@ class OnnxTeacher(Preprocessing, Adapting):
             raise UserError(f"name the embedding. The file's outputs are {', '.join(graph.outputs)}.", "embedding")
         own = graph.about.get("preprocessing") or {"size": graph.size or (224, 224)}
         spec = self.spec_from(TypeAdapter(ImageSpec).validate_python(own))
-        if isinstance(frame := context.student_form, ImageSpec):
-            spec = self.framed(spec, frame.fit, frame.frame_aspect)
-        return OnnxModel(self.path, graph, names | (self.features or {}), spec)
+        return OnnxModel(self.path, graph, names | (self.features or {}), self.framed_as_student(spec, context))
+
+
+@grouped_options
+def onnx_teacher(context: ModelContext, file: OnnxFile, options: AdaptOptions) -> Teacher:
+    """An ONNX file of an image model. Its input has ImageNet's mean and deviation, unless you say otherwise.
+
+    Any value in its graph can be named as an output. Needs `kdforge[export]`.
+    """
+    if options.adapt == "finetune":
+        raise UserError('an ONNX file can\'t be trained. Set this to "probe".', "adapt")
+    return ClassifierTeacher(file.model(context), context, options)

@@ -1,13 +1,12 @@
-"""An image model in the teacher's role."""
+"""A backbone as a teacher."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from kdforge import ModelContext, Split
-from kdforge_plugins.classify.teacher import Adapting, Finetune
-from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge import ModelContext, Split, Teacher
+from kdforge_plugins.classify.teacher import AdaptOptions, ClassifierTeacher, Finetune
 from kdforge_plugins.vision.images.split import ImageSplit
-from kdforge_plugins.vision.models.backbone import Family
+from kdforge_plugins.vision.models.family import Family
 from kdforge_plugins.vision.models.image_model import ImageModel
 
 Policy = Literal["none", "randaugment", "trivialaugment", "augmix"]
@@ -18,8 +17,8 @@ class ImageFinetune(Finetune):
     policy: Annotated[Policy | None, "unset: `augment.policy`"] = None
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class ImageAdapting(Adapting):
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions(AdaptOptions):
     finetune: ImageFinetune = ImageFinetune()
     probe: Annotated[
         Literal["embedding", "stages"],
@@ -35,10 +34,7 @@ class ImageAdapting(Adapting):
         return train
 
 
-@dataclass(eq=False, repr=False)
-class ImageTeacher(Family, ImageAdapting):
-    def classifier(self, context: ModelContext) -> ImageModel:
-        backbone = self.build(context)
-        if isinstance(frame := context.student_form, ImageSpec):
-            backbone.spec = self.framed(backbone.spec, frame.fit, frame.frame_aspect)
-        return ImageModel(backbone, classes=None)
+def image_teacher(context: ModelContext, family: Family, options: TeacherOptions) -> Teacher:
+    backbone = family.build(context)
+    backbone.spec = family.framed_as_student(backbone.spec, context)
+    return ClassifierTeacher(ImageModel(backbone, classes=None), context, options)

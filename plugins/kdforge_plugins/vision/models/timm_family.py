@@ -1,31 +1,27 @@
 """Models from timm."""
 
-import inspect
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import timm
-import torch
 from pydantic import AfterValidator
 from timm.data import infer_imagenet_subset
 from timm.models import get_pretrained_cfg, load_model_config_from_hf, split_model_name_tag
 from timm.models._hub import load_model_config_from_path
-from timm.utils import reparameterize_model
-from torch import Tensor, nn
 
-from kdforge import UserError, suggest
+from kdforge import ModelContext, Student, Teacher, UserError, grouped_options, suggest
 from kdforge_plugins.loading.hub import downloading
 from kdforge_plugins.vision.images.input_spec import TIMM_CROP_MODES, ImageSpec
 from kdforge_plugins.vision.models import tracing
-from kdforge_plugins.vision.models.backbone import Backbone, Family, at_size, imagenet_namings, read_config
-from kdforge_plugins.vision.models.student import ImageStudent
-from kdforge_plugins.vision.models.teacher import ImageTeacher
+from kdforge_plugins.vision.models.backbone import Backbone, at_size, read_config
+from kdforge_plugins.vision.models.family import Family, imagenet_namings
+from kdforge_plugins.vision.models.student import StudentOptions, image_student
+from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
+from kdforge_plugins.vision.models.timm_backbone import TimmBackbone
 
 _HUB, _LOCAL = "hf-hub:", "local-dir:"
-_MERGERS = ("fuse", "reparameterize", "switch_to_deploy")
 
 
 def _known(*families: str) -> AfterValidator:
@@ -48,76 +44,16 @@ def _known(*families: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-@dataclass(eq=False, kw_only=True)
-class TimmBackbone(Backbone):
-    architecture: str
-    arguments: dict[str, Any]
-
-    def as_map(self, tensor: Tensor) -> Tensor:
-        channels_last = str(getattr(self.module, "output_fmt", "")).endswith("NHWC")
-        return tracing.as_map(tensor, self.spec.size, channels_last, getattr(self.module, "num_prefix_tokens", None))
-
-    def stage_paths(self) -> list[str]:
-        """timm's list where its modules give maps, or else those that give what `forward_intermediates` does."""
-        calls, _ = self.trace()
-        maps = [(call.path, each) for call in calls if (each := self.as_map(call.result)).ndim == 4 and len(each) == 1]
-        if self.stages and set(self.stages[-4:]) <= dict(maps).keys():
-            return self.stages
-        given = []
-        intermediates: Any = getattr(self.module, "forward_intermediates", None)
-        if self.stages and intermediates:
-            with torch.no_grad():
-                given = intermediates(self.example(), intermediates_only=True)
-        found = [next((path for path, each in maps[::-1] if torch.equal(each, wanted)), "") for wanted in given]
-        return found if found and all(found) else tracing.find_stages(calls, self.spec.size)
-
-    def reset_classifier(self, classes: int) -> None:
-        module: Any = self.module
-        # Some would drop their second head, which the saved student's architecture still has.
-        takes_it = "distillation" in inspect.signature(module.reset_classifier).parameters
-        module.reset_classifier(classes, **{"distillation": module.head.distillation} if takes_it else {})
-
-    def merge_branches(self, keep: str) -> None:
-        """Only if the outputs stay the same: timm's merging goes by sizes that pruning may have changed."""
-        apart = {name: child for name, child in self.module.named_children() if name != keep.partition(".")[0]}
-        if not any(hasattr(inner, way) for child in apart.values() for inner in child.modules() for way in _MERGERS):
-            return
-        before = self.trace()[1]
-        with suppress(AssertionError, RuntimeError, UserError):
-            for name, child in reparameterize_model(nn.ModuleDict(apart)).named_children():
-                self.module.set_submodule(name, child)
-            if (self.trace()[1] - before).norm() <= 1e-4 * before.norm():
-                return
-        for name, child in apart.items():
-            self.module.set_submodule(name, child)
-
-    def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
-        super().write(folder, classes)
-        spec, module = self.spec, self.module
-        own: dict[str, Any] = module.pretrained_cfg  # type: ignore[assignment]
-        return {
-            "architecture": self.architecture,
-            "num_classes": max(len(classes), 1),
-            "label_names": classes,
-            "model_args": self.arguments,
-            "pretrained_cfg": {
-                key: own[key] for key in ("fixed_input_size", "first_conv", "classifier", "license") if key in own
-            }
-            | {
-                "input_size": [spec.channels, *spec.size],
-                "interpolation": spec.interpolation,
-                "mean": spec.mean,
-                "std": spec.std,
-                "crop_pct": spec.crop_pct,
-                "crop_mode": TIMM_CROP_MODES[spec.fit],
-            },
-        }
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class Timm(Family):
     model: Annotated[str, _known(), "a timm name, `hf-hub:owner/name`, or `local-dir:folder`"]
     pretrained: Annotated[bool, "start from the published weights"] = True
+
+    def build(self, context: ModelContext) -> Backbone:
+        backbone = super().build(context)
+        # A run that began before this choice goes on with the stages that it had.
+        backbone.traces_unlisted_stages = not (backbone.stages or context.choose("timm's stages", lambda: True))
+        return backbone
 
     def create(self, classes: int, saved: Path | None) -> Backbone:
         if saved:
@@ -195,25 +131,35 @@ def _stages(module: Any) -> list[str]:
     return [tap["module"] for tap in taps]
 
 
-@dataclass(eq=False, repr=False)
-class TimmTeacher(Timm, ImageTeacher):
+@grouped_options
+def timm_teacher(context: ModelContext, family: Timm, options: TeacherOptions) -> Teacher:
     """Any timm model."""
+    return image_teacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class TimmStudent(Timm, ImageStudent):
+@grouped_options
+def timm_student(context: ModelContext, family: Timm, options: StudentOptions) -> Student:
     """Any timm model."""
+    return image_student(context, family, options)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class CoAtNet(TimmTeacher):
-    """A CoAtNet from timm (Dai et al. 2021), at any size that is a multiple of 32."""
-
+class CoAtNet(Timm):
     model: Annotated[str, _known("coatne")] = "coatnet_nano_rw_224.sw_in1k"
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class ResNet(TimmStudent):
-    """A ResNet from timm (He et al. 2016)."""
+@grouped_options
+def coatnet_teacher(context: ModelContext, family: CoAtNet, options: TeacherOptions) -> Teacher:
+    """A CoAtNet from timm (Dai et al. 2021), at any size that is a multiple of 32."""
+    return image_teacher(context, family, options)
 
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ResNet(Timm):
     model: Annotated[str, _known("resne")] = "resnet18.a1_in1k"
+
+
+@grouped_options
+def resnet_student(context: ModelContext, family: ResNet, options: StudentOptions) -> Student:
+    """A ResNet from timm (He et al. 2016)."""
+    return image_student(context, family, options)

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 from torchvision import models
 
-from kdforge import suggest
+from kdforge import ModelContext, Student, Teacher, grouped_options, suggest
 from kdforge_plugins.loading.hub import downloading
 from kdforge_plugins.vision.images.input_spec import ImageSpec
-from kdforge_plugins.vision.models.backbone import Backbone, Family, grey_stem, imagenet_namings
-from kdforge_plugins.vision.models.student import ImageStudent
-from kdforge_plugins.vision.models.teacher import ImageTeacher
+from kdforge_plugins.vision.models.backbone import Backbone
+from kdforge_plugins.vision.models.family import Family, grey_stem, imagenet_namings
+from kdforge_plugins.vision.models.student import StudentOptions, image_student
+from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
 
 _WITH_SIDE_CLASSIFIERS = ("googlenet", "inception_v3")
 
@@ -72,11 +73,13 @@ class Torchvision(Family):
         return backbone
 
 
-@dataclass(eq=False, repr=False)
-class TorchvisionTeacher(Torchvision, ImageTeacher):
+@grouped_options
+def torchvision_teacher(context: ModelContext, family: Torchvision, options: TeacherOptions) -> Teacher:
     """Any of torchvision's classifiers."""
+    return image_teacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class TorchvisionStudent(Torchvision, ImageStudent):
+@grouped_options
+def torchvision_student(context: ModelContext, family: Torchvision, options: StudentOptions) -> Student:
     """Any of torchvision's classifiers."""
+    return image_student(context, family, options)

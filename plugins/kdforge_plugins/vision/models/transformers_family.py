@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from kdforge import ModelContext, UserError
+from kdforge import ModelContext, Student, Teacher, UserError, grouped_options
 from kdforge_plugins.loading.hub import (
     SAFELY,
     downloading,
@@ -17,10 +17,11 @@ from kdforge_plugins.loading.hub import (
     save_classifier,
 )
 from kdforge_plugins.vision.images.input_spec import ImageSpec
-from kdforge_plugins.vision.models.backbone import Backbone, Family, imagenet_namings, read_config
+from kdforge_plugins.vision.models.backbone import Backbone, read_config
+from kdforge_plugins.vision.models.family import Family, imagenet_namings
 from kdforge_plugins.vision.models.processor import spec_of
-from kdforge_plugins.vision.models.student import ImageStudent
-from kdforge_plugins.vision.models.teacher import ImageTeacher
+from kdforge_plugins.vision.models.student import StudentOptions, image_student
+from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
 
 _CENTRED = ("vit", "beit", "siglip", "mobilenet")  # whose published weights take pixels from -1 to 1
 
@@ -88,11 +89,13 @@ class Transformers(Family):
         )
 
 
-@dataclass(eq=False, repr=False)
-class TransformersTeacher(Transformers, ImageTeacher):
+@grouped_options
+def transformers_teacher(context: ModelContext, family: Transformers, options: TeacherOptions) -> Teacher:
     """An image model from Hugging Face, such as `facebook/dinov2-small`. Needs `kdforge[transformers]`."""
+    return image_teacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class TransformersStudent(Transformers, ImageStudent):
+@grouped_options
+def transformers_student(context: ModelContext, family: Transformers, options: StudentOptions) -> Student:
     """An image model from Hugging Face, such as `microsoft/resnet-18`. Needs `kdforge[transformers]`."""
+    return image_student(context, family, options)

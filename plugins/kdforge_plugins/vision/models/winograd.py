@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 _POINTS = (0.0, 0.7, -0.7, 1.5, -1.5)  # and infinity; points near 1 keep the rounding small
 # Along one axis, y0 = m + (w2 - w1) x1 and y1 = m + (w0 - w1) x0 with m = w1 (x0 + x1): what is done to x, w and y.
@@ -18,16 +18,14 @@ _LEAST_CHANNELS, _LEAST_TILES = 64, 64
 _CHUNK_TILES = 256  # which stay in the cache from one product to the next
 
 
-def gains() -> bool:
-    """Only where it has been measured to: wider vectors speed up the plain way, and not this one's copies."""
-    return not torch.is_autocast_enabled("cpu") and torch.backends.cpu.get_cpu_capability() == "AVX2"
+def suits(conv: nn.Conv2d) -> bool:
+    is_plain = (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    return is_plain and min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
 
 
-def way(maps: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+def way(maps: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """None where torch's own is as fast."""
-    if maps.ndim != 4 or maps.dtype != torch.float32 or not maps.is_contiguous(memory_format=torch.channels_last):
-        return None
-    if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _LEAST_CHANNELS:
+    if maps.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
     if maps.shape[2:] == (2, 2):
         return _two_by_two

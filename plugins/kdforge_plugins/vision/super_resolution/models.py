@@ -1,13 +1,13 @@
 """Super-resolution networks as teachers and students."""
 
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from kdforge import Adaptation, ModelContext, Teacher, UserError
+from kdforge import Adaptation, ModelContext, Teacher, UserError, grouped_options
 from kdforge_plugins.loading.own_module import OwnModule
 from kdforge_plugins.loading.weights import Checkpointed, load_strictly
 from kdforge_plugins.vision.super_resolution.edsr import Edsr
@@ -58,12 +58,10 @@ class OwnFamily(OwnModule, Family):
         return Backbone(self.module(scale=scale), self.factory, scale, self.stages, self.reach, self.white)
 
 
-@dataclass(eq=False, repr=False)
-class Learning(Family, Enlarger):
-    context: InitVar[ModelContext]
-
-    def __post_init__(self, context: ModelContext) -> None:
-        Enlarger.__init__(self, self.build(context))
+@dataclass(eq=False, repr=False, kw_only=True)
+class LargeEdsr(EdsrFamily):
+    width: Width = 32
+    depth: Depth = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,19 +71,20 @@ class Pretrain:
     lr: PositiveFloat = 2e-3
 
 
-@dataclass(eq=False, repr=False)
-class Enlarging(Family, Teacher):
-    context: InitVar[ModelContext]
-    _: KW_ONLY
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions:
     train: Pretrain = Pretrain()
 
-    def __post_init__(self, context: ModelContext) -> None:
-        self._model = Enlarger(self.build(context))
-        Teacher.__init__(self, self._model)
+
+class EnlargerTeacher(Teacher):
+    def __init__(self, context: ModelContext, family: Family, options: TeacherOptions) -> None:
+        self._model, self._settings = Enlarger(family.build(context)), options.train
+        self._usual_steps = 0 if family.weights else 3000
+        super().__init__(self._model)
 
     def fit(self, adaptation: Adaptation) -> None:
-        usual, settings = 0 if self.weights else 3000, self.train
-        if steps := usual if settings.steps is None else settings.steps:
+        settings = self._settings
+        if steps := self._usual_steps if settings.steps is None else settings.steps:
             keys = {"epochs": min(steps, 1_000_000), "max_steps": steps, "clip": 1.0, "weight_decay": 0.0}
             adaptation.train(self._model, adaptation.data.train, batch_size=settings.batch_size, lr=settings.lr, **keys)
         if not adaptation.trial:
@@ -105,24 +104,25 @@ class Enlarging(Family, Teacher):
             adaptation.console.warn(f"the teacher is {-lead:.2f} dB below a bicubic enlargement. {advice}")
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class EdsrTeacher(EdsrFamily, Enlarging):
+@grouped_options
+def edsr_teacher(context: ModelContext, family: LargeEdsr, options: TeacherOptions) -> Teacher:
     """An EDSR-style network (Lim et al. 2017). With no `weights` it is trained first, and later runs reuse it."""
-
-    width: Width = 32
-    depth: Depth = 8
+    return EnlargerTeacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class OwnTeacher(OwnFamily, Enlarging):
+@grouped_options
+def own_teacher(context: ModelContext, family: OwnFamily, options: TeacherOptions) -> Teacher:
     """Your own super-resolution `nn.Module`. With no `weights` it is trained first, unless `train.steps` is 0."""
+    return EnlargerTeacher(context, family, options)
 
 
-@dataclass(eq=False, repr=False)
-class EdsrStudent(EdsrFamily, Learning):
+@grouped_options
+def edsr_student(context: ModelContext, family: EdsrFamily) -> Enlarger:
     """An EDSR-style network (Lim et al. 2017), of any width and depth."""
+    return Enlarger(family.build(context))
 
 
-@dataclass(eq=False, repr=False)
-class OwnStudent(OwnFamily, Learning):
-    """Your own super-resolution `nn.Module`. Loading the saved student runs `file` again, so keep it where it is."""
+@grouped_options
+def own_student(context: ModelContext, family: OwnFamily) -> Enlarger:
+    """Your own super-resolution `nn.Module`. Its source is saved with it."""
+    return Enlarger(family.build(context))
