@@ -35,8 +35,9 @@ from common import (
 from overhead import bare_loop, in_memory, in_turns
 
 import kdforge
-from kdforge.artifacts.record import read_json, read_log
+from kdforge.engine.log import read_log
 from kdforge.engine.loop import StageRun
+from kdforge.runtime.records import read_json
 
 PARTS = ("loops", "syncs", "torchdistill", "objective")
 

@@ -69,7 +69,7 @@ def in_turns(recipe: Path, keys: dict, rival: Callable[[], float], turns: int, e
     def taking_turns(self: StageRun, *arguments: object) -> None:
         nonlocal started
         if self.at.epoch and self.at.epoch % epochs == 0:
-            self.folder.checkpoints.wait()  # or the rival would pay for this one
+            self.state.checkpoints.wait()  # or the rival would pay for this one
             ours.append(epochs * self.order.steps * self.order.size / (time.perf_counter() - started))
             theirs.append(rival())
             started = time.perf_counter()

@@ -28,7 +28,7 @@ if __name__ == "__main__":
     epochs, scores = TABLES["train"]["epochs"], {}
     for views in (epochs, 4, 1):
         scores[views] = 100 * np.array([right(views, seed) for seed in range(3)], float)
-        gap = paired_difference(scores[views], scores[epochs])
+        gap = paired_difference(kdforge.Task(), scores[views], scores[epochs])
         by_seed = scores[views].mean(1)
         top1 = f"{by_seed.mean():.1f} ± {by_seed.std(ddof=1):.1f}"
         print_row(views, top1, f"{gap.mean:+.1f} ({gap.low:+.1f} to {gap.high:+.1f})")

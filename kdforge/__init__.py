@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from kdforge.api.models import Model as Model
     from kdforge.api.models import ModelContext as ModelContext
     from kdforge.api.models import Student as Student
-    from kdforge.api.models import Teacher as Teacher
     from kdforge.api.options import grouped_options as grouped_options
     from kdforge.api.outputs import Outputs as Outputs
     from kdforge.api.outputs import Targets as Targets
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
     from kdforge.api.panel import Reporter as Reporter
     from kdforge.api.task import Calibration as Calibration
     from kdforge.api.task import Task as Task
+    from kdforge.api.teacher import Adaptation as Adaptation
+    from kdforge.api.teacher import Teacher as Teacher
     from kdforge.api.transform import TransformContext as TransformContext
     from kdforge.artifacts.export.ranges import with_int8_range as with_int8_range
     from kdforge.engine.objective import build_loss as build_loss
@@ -44,27 +45,28 @@ if TYPE_CHECKING:
     from kdforge.runtime.files import cache_folder as cache_folder
     from kdforge.runtime.files import digest as digest
     from kdforge.runtime.files import replacing as replacing
+    from kdforge.runtime.shards import Shards as Shards
     from kdforge.runtime.tensors import load_state as load_state
     from kdforge.user_code.importer import import_file as import_file
     from kdforge.workflows.calibrate import calibrate as calibrate
     from kdforge.workflows.compare import compare as compare
     from kdforge.workflows.export import export as export
-    from kdforge.workflows.fit_teacher import Adaptation as Adaptation
     from kdforge.workflows.predict import load as load
-    from kdforge.workflows.run import Result as Result
-    from kdforge.workflows.run import resume as resume
+    from kdforge.workflows.resume import resume as resume
     from kdforge.workflows.run import run as run
+    from kdforge.workflows.start import Result as Result
 
 _NAMES_BY_MODULE = {
     "api.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
     "api.evaluator": ["Evaluator", "EvaluatorContext"],
     "api.hashes": ["SampleHashes"],
     "api.loss": ["LossContext", "declare"],
-    "api.models": ["Model", "ModelContext", "Student", "Teacher"],
+    "api.models": ["Model", "ModelContext", "Student"],
     "api.options": ["grouped_options"],
     "api.outputs": ["Outputs", "Targets"],
     "api.panel": ["Panel", "Picture", "Reporter"],
     "api.task": ["Calibration", "Task"],
+    "api.teacher": ["Teacher", "Adaptation"],
     "api.transform": ["TransformContext"],
     "artifacts.export.ranges": ["with_int8_range"],
     "engine.objective": ["build_loss"],
@@ -75,14 +77,16 @@ _NAMES_BY_MODULE = {
     "runtime.errors": ["RunError", "UserError", "suggest", "under"],
     "runtime.extras": ["require"],
     "runtime.files": ["cache_folder", "digest", "replacing"],
+    "runtime.shards": ["Shards"],
     "runtime.tensors": ["load_state"],
     "user_code.importer": ["import_file"],
     "workflows.calibrate": ["calibrate"],
     "workflows.compare": ["compare"],
     "workflows.export": ["export"],
-    "workflows.fit_teacher": ["Adaptation"],
     "workflows.predict": ["load"],
-    "workflows.run": ["Result", "resume", "run"],
+    "workflows.resume": ["resume"],
+    "workflows.run": ["run"],
+    "workflows.start": ["Result"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

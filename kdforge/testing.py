@@ -28,7 +28,8 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
     On outputs with the scales of a real ResNet and CoAtNet, and with labelled and unlabelled rows, it must give a
     finite value, a finite gradient that is large enough to learn from, and no gradient for the teacher. It must stay
     finite with duplicate samples, no labels, mixed labels, and outputs rounded to 16 bits. Unless it declares
-    `order_matters`, reordering the batch must not change its value.
+    `order_matters`, reordering the batch must not change its value. If it declares `samplewise`, its value must be
+    the mean of its values on two parts of the batch, weighted by their sizes.
     """
     factory = Registry().find("loss", loss).load() if isinstance(loss, str) else loss
     with torch.random.fork_rng(devices=[]):
@@ -68,12 +69,24 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
 
         if not traits_of(factory).order_matters:
             order = torch.randperm(_BATCH)
-            shuffled = Targets(labels=targets.labels[order], indices=targets.indices[order], truth=targets.truth[order])
-            again, _ = _run(built, _rows(student, order), _rows(teacher, order), shuffled, "on a reordered batch")
+            again = _value_on(order, built, student, teacher, targets)
             _expect(
                 abs(again - value) <= 1e-4 * abs(value),
                 f"reordering the batch moves the value from {value:g} to {again:g}",
             )
+
+        if traits_of(factory).samplewise:
+            shares = torch.arange(_BATCH).tensor_split([_BATCH // 3])
+            mean = sum(len(rows) * _value_on(rows, built, student, teacher, targets) for rows in shares) / _BATCH
+            _expect(
+                abs(mean - value) <= 1e-4 * abs(value),
+                f"it declares `samplewise`, but is {value:g} on a batch and {mean:g} on its parts",
+            )
+
+
+def _value_on(rows: Tensor, loss: Any, student: Parts, teacher: Parts, targets: Targets) -> float:
+    taken = Targets(labels=targets.labels[rows], indices=targets.indices[rows], truth=targets.truth[rows])
+    return _run(loss, _rows(student, rows), _rows(teacher, rows), taken, "on some of the rows")[0]
 
 
 def _run(loss: Any, student: Parts, teacher: Parts, targets: Targets, case: str) -> tuple[float, float]:
@@ -132,4 +145,6 @@ def _rows(parts: Parts, rows: Tensor) -> Parts:
 def _outputs(parts: Mapping[str, Tensor]) -> Outputs:
     """A feature that is no stage is a sequence, whatever its name."""
     features = defaultdict(lambda: parts["sequence"], {name: parts[name] for name in STAGES})
-    return Outputs(**{key: parts[key] for key in ("logits", "embedding", "prediction")}, features=features)
+    return Outputs(
+        logits=parts["logits"], embedding=parts["embedding"], prediction=parts["prediction"], features=features
+    )

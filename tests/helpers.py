@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from kdforge.engine.step import Step
 from kdforge.recipe.load import load_recipe
 from kdforge.runtime.errors import Interrupted
 from kdforge.runtime.hardware import Hardware
-from kdforge.workflows.build import assemble
+from kdforge.workflows import build
 
 ROOT = Path(__file__).parent.parent
 NETS = str(Path(__file__).with_name("nets.py"))
@@ -80,8 +81,9 @@ def saved(tables, name="recipe.toml"):
 
 
 def job_of(tables):
-    resolved = load_recipe(tables)
-    return assemble(resolved, Hardware(), kdforge.Console(quiet=True), kdforge.cache_folder() / "teacher")
+    """What a run has built just before it trains: its parts, and their `plan`."""
+    with build.built(load_recipe(tables), Hardware(), kdforge.Console(quiet=True)) as (parts, plan, _):
+        return SimpleNamespace(**vars(parts), plan=plan, costs=parts.costs)
 
 
 def dataset(path=None, augment=None, **options):

@@ -79,7 +79,7 @@ def test_the_loss_brings_the_relations_closer(clips):
 
 def test_a_clips_outputs_are_the_mean_of_its_frames(clips):
     job = job_of(tables(clips, student=custom("plain", embedding=5)))
-    (batch,) = job.split.inputs(np.arange(2), 0, [job.student.input_form])
+    (batch,) = job.data.train.inputs(np.arange(2), 0, [job.student.input_form])
     whole, each = (job.student.cpu()(given, ["features.stage3"]) for given in (batch, batch[1]))
     assert torch.allclose(whole.features["frames"][1], each.embedding, atol=1e-5)
     for key in ("logits", "embedding", "features.stage3"):

@@ -111,7 +111,7 @@ def test_the_rate_search_finds_a_peak_among_three_or_more_rates(peak, diverges_a
 
 def test_with_one_seed_the_interval_is_the_paired_t_tests():
     ours, theirs = np.random.default_rng(0).random((2, 1, 40))
-    difference = paired_difference(ours, theirs)
+    difference = paired_difference(Classification(), ours, theirs)
     assert (difference.low, difference.high) == pytest.approx(
         tuple(stats.ttest_rel(ours[0], theirs[0]).confidence_interval())
     )
@@ -122,7 +122,7 @@ def test_the_interval_covers_the_truth_whether_seeds_or_samples_vary(by_seed, by
     random, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         gaps = random.normal(0, by_seed, (3, 1)) + random.normal(0, by_sample, 200) + random.normal(0, 0.3, (3, 200))
-        difference = paired_difference(gaps + 0.1, np.zeros(200))
+        difference = paired_difference(Classification(), gaps + 0.1, [np.zeros(200)])
         covered += difference.low < 0.1 < difference.high
     assert 910 < covered < 990
 
@@ -140,14 +140,16 @@ def test_the_verdict(student, teacher, sentence):
     def trials(right):
         return [Trial(Path(), {}, {}, 1.0 * (np.arange(1000) < right), 1.0 * (np.arange(1000) < teacher), [])] * 3
 
-    entry = Entry("mine", trials(student), Baseline("baseline", "", {}, trials(600)), 0, "advice")
+    entry = Entry("mine", Classification(), trials(student), Baseline("baseline", "", {}, trials(600)), 0, "advice")
     assert verdict(Classification(), [entry]).startswith(sentence)
 
 
 @pytest.mark.parametrize("student", [300, 900])
 def test_one_seed_gives_no_verdict(student):
     distilled, alone = ([Trial(Path(), {}, {}, 1.0 * (np.arange(1000) < right), None, [])] for right in (student, 600))
-    sentence = verdict(Classification(), [Entry("mine", distilled, Baseline("baseline", "", {}, alone), 0, "")])
+    sentence = verdict(
+        Classification(), [Entry("mine", Classification(), distilled, Baseline("baseline", "", {}, alone), 0, "")]
+    )
     assert sentence.startswith("With one seed, mine is 30.0 points")
     assert sentence.endswith("a verdict needs more seeds.")
 

@@ -134,13 +134,13 @@ def test_odd_links_and_folder_names(images, capsys):
 
 def test_asking_where_outputs_are_stored_leaves_the_teacher_as_it_is(images):
     job = job_of(recipe(images, teacher=custom("noisy")))
-    (frozen,) = job.frozen
+    (frozen,) = job.teacher.models
     before = list(frozen.model.state_dict())
-    folder = job.stored(frozen, job.split, ["logits"]).entry.folder
+    folder = job.teacher.cache_of(0, job.data.train, ["logits"]).folder
     assert list(frozen.model.state_dict()) == before
     frozen.finalise()
     assert list(frozen.model.state_dict()) != before
-    assert job.stored(frozen, job.split, ["logits"]).entry.folder == folder
+    assert job.teacher.cache_of(0, job.data.train, ["logits"]).folder == folder
 
 
 IMPORT_EVERYTHING = """

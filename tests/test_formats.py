@@ -9,7 +9,7 @@ from PIL import Image
 
 import kdforge
 from helpers import output, supervised, weights, write_noise
-from kdforge.artifacts.origin import Origin
+from kdforge.artifacts.origin import read_origin
 from kdforge.cli import main
 
 FORMATS = sorted(Path(__file__).with_name("formats").iterdir())
@@ -45,7 +45,7 @@ def test_a_run_keeps_the_holdout_that_it_began_with(folder, capsys):
     assert kdforge.export(finished, data=data).exists()
     more = supervised(data, student={"use": "run", "path": "finished"}, data={"path": "data", "holdout": 0.25})
     assert kdforge.run(more, out="more").record["samples"]["val"] == 12
-    first, second = (set(Origin.read(Path(run, "student")).trained.exact) for run in ("run", "more"))
+    first, second = (set(read_origin(Path(run, "student")).trained.exact) for run in ("run", "more"))
     assert first == second
 
 

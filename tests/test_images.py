@@ -19,8 +19,9 @@ from torchvision.transforms import v2
 import kdforge
 from helpers import output, supervised
 from kdforge_plugins.vision.images import effects, resampling
-from kdforge_plugins.vision.images.augment import Augment, crop_of, draw_view
+from kdforge_plugins.vision.images.augment import Augment, draw_view
 from kdforge_plugins.vision.images.decode import BadImage, decode
+from kdforge_plugins.vision.images.geometry import ViewGeometry
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.images.sources import File, Pixels
 from kdforge_plugins.vision.images.split import ImageSplit
@@ -206,7 +207,10 @@ def test_both_resamplers_give_pillows_pixels(crop, fit, interpolation, seed):
     pictures = [random.integers(64, 192, (*random.integers(5, 130, 2), 3), np.uint8) for _ in ROWS]  # no clipping
     for spec in (ImageSpec(size=(64, 96), **shared), ImageSpec(size=(12, 12), mean=(0.3,), **shared)):
         views = (draw_view(Augment(crop=crop, vertical_flip=True), f"{seed}/{row}") for row in ROWS)
-        crops = [crop_of(pixels, view, spec) for pixels, view in zip(pictures, views, strict=True)]
+        crops = [
+            ViewGeometry.of(*pixels.shape[:2], spec, view).crop(pixels, spec)
+            for pixels, view in zip(pictures, views, strict=True)
+        ]
         expected = np.stack([by_pillow(each, spec) for each in crops]).astype(int)
         for made in (resampling.on_host(crops, spec), resampling.resampled(*resampling.packed(crops, spec), spec)):
             gaps = np.abs(made.numpy() - expected)

@@ -113,7 +113,7 @@ def test_each_model_gets_its_own_preprocessing(images):
     job = job_of(
         recipe(images, teacher={"use": "coatnet", "pretrained": False}, student={"use": "resnet", "pretrained": False})
     )
-    teacher, student = job.teacher.models[0].input_form, job.student.input_form
+    teacher, student = job.teacher.plugin.models[0].input_form, job.student.input_form
     assert (teacher.size, teacher.mean, student.mean, student.crop_pct) == (
         (224, 224),
         (0.5,) * 3,
@@ -184,7 +184,7 @@ def prefixed(state, prefix):
 def test_checkpoints_in_common_wrappers(images, state, wrap):
     torch.save(wrap(state), "weights.ckpt")
     job = job_of(recipe(images, teacher=custom("wide", weights="weights.ckpt")))
-    torch.testing.assert_close(dict(job.teacher.models[0].net.cpu().state_dict()), state)
+    torch.testing.assert_close(dict(job.teacher.plugin.models[0].net.cpu().state_dict()), state)
 
 
 def test_checkpoints_load_strictly(images, state):
@@ -258,7 +258,7 @@ def test_a_classifier_that_knows_nothing_is_replaced_and_a_probe_can_be_asked_fo
     assert weights(result.folder)["15.weight"].abs().max() > 0.01
     save_file(state, "w.safetensors")
     asked = job_of(recipe(images, teacher=custom("wide", weights="w.safetensors", adapt="probe")))
-    assert asked.teacher.describe()["model"].endswith("probe")
+    assert asked.teacher.plugin.describe()["model"].endswith("probe")
 
 
 def test_no_random_classifier_passes_for_one_that_knows_easy_classes(images):
@@ -267,7 +267,9 @@ def test_no_random_classifier_passes_for_one_that_knows_easy_classes(images):
         save_file(nets.wide(3).state_dict(), "w.safetensors")
         assert (
             "probe"
-            in job_of(recipe(images, teacher=custom("wide", weights="w.safetensors"))).teacher.describe()["model"]
+            in job_of(recipe(images, teacher=custom("wide", weights="w.safetensors"))).teacher.plugin.describe()[
+                "model"
+            ]
         )
 
 
@@ -282,7 +284,7 @@ def test_a_run_that_began_with_a_probe_resumes_with_one(images, state):
 
 def test_a_head_for_other_classes_is_probed_or_withheld(images):
     teacher = {"use": "timm", "model": "test_resnet", "pretrained": False, "size": 32}
-    assert job_of(recipe(images, teacher=teacher)).stage_reads[0].shapes["teacher.logits"] == (3,)
+    assert job_of(recipe(images, teacher=teacher)).plan.stage_outputs[0].shapes["teacher.logits"] == (3,)
     metrics = kdforge.run(recipe(images, teacher=teacher | {"adapt": "none"}, loss={"rkd_angle": {}})).metrics
     assert "teacher.top1" not in metrics
 
@@ -334,7 +336,7 @@ def test_an_ensemble_averages_probabilities_and_shares_its_members_store(images,
         kdforge.Outputs(embedding=torch.ones(1, 16)),
     ]
     expected = (torch.tensor([[0.8, 0.1, 0.1]]) + 1 / 3) / 2  # a probe that isn't fitted yet is uniform
-    torch.testing.assert_close(job_of(tables).teacher.output("logits", sources).exp(), expected)
+    torch.testing.assert_close(job_of(tables).teacher.plugin.output("logits", sources).exp(), expected)
     with pytest.raises(UserError, match=r"teacher\.members\.1\.factory: .*defines no"):
         kdforge.run(tables, set={"teacher.members.1.factory": "absent"})
 
@@ -357,9 +359,9 @@ def test_a_timm_folder_brings_its_class_names(images):
     student = {"use": "timm", "model": "test_resnet", "pretrained": False, "size": 32}
     first = kdforge.run(supervised(images, student=student, train={"epochs": 15}), out="first")
     job = job_of(recipe(images, teacher={"use": "timm", "model": "local-dir:first/student"}))
-    assert "probe" not in job.teacher.describe()["model"]
-    assert timm.is_model(job.teacher.models[0].backbone.architecture)
-    assert kdforge.run(job.recipe.to_table()).metrics["teacher.top1"] == first.metrics["student.top1"]
+    assert "probe" not in job.teacher.plugin.describe()["model"]
+    assert timm.is_model(job.teacher.plugin.models[0].backbone.architecture)
+    assert kdforge.run(job.plan.recipe.to_table()).metrics["teacher.top1"] == first.metrics["student.top1"]
 
 
 @pytest.mark.parametrize("adds", [False, True])

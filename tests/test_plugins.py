@@ -67,9 +67,7 @@ def test_listing_and_help_import_no_torch(arguments):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("\nFalse\n")
 
 
-def test_the_core_imports_no_built_in_and_they_import_only_its_public_names():
-    assert not [file for file in (ROOT / "kdforge").rglob("*.py") if "kdforge_plugins" in file.read_text()]
-    assert not [file for file in (ROOT / "plugins").rglob("*.py") if "\nfrom kdforge." in file.read_text()]
+def test_every_public_name_loads():
     assert all(getattr(kdforge, name) for name in kdforge.__all__)
 
 

@@ -174,9 +174,9 @@ def test_a_mistake_is_reported_once(images):
 
 
 def test_micro_batches_repeat_their_random_numbers_and_update_statistics_once(images, monkeypatch):
-    from kdforge.engine.step import Reading
+    from kdforge.engine.step import SelectOutputs
 
-    seen, forward = [], Reading.forward
+    seen, forward = [], SelectOutputs.forward
 
     def watching(self, inputs):
         outputs = forward(self, inputs)
@@ -184,7 +184,7 @@ def test_micro_batches_repeat_their_random_numbers_and_update_statistics_once(im
             seen.append(outputs["logits"].detach())
         return outputs
 
-    monkeypatch.setattr(Reading, "forward", watching)
+    monkeypatch.setattr(SelectOutputs, "forward", watching)
     result = kdforge.run(
         recipe(images, student=custom("noisy"), train={"epochs": 1, "batch_size": 60, "micro_batch": 20})
     )

@@ -67,7 +67,7 @@ def test_averaged_weights_come_first_unless_another_entry_is_named(states):
 def test_torchvisions_side_classifiers_are_left(images):
     torch.save(torchvision.models.googlenet(num_classes=3, init_weights=False).state_dict(), "w.pt")
     teacher = {"use": "torchvision", "model": "googlenet", "size": 32, "weights": "w.pt", "adapt": "none"}
-    model = job_of(recipe(images, teacher=teacher)).frozen[0].model
+    model = job_of(recipe(images, teacher=teacher)).teacher.models[0].model
     assert torch.equal(model.classifier.weight.cpu(), torch.load("w.pt")["fc.weight"])
 
 
@@ -127,7 +127,7 @@ def test_an_onnx_file_with_a_fixed_batch_odds_and_inner_values(images):
     tables = recipe(images, teacher=teacher, loss={"hkd": {}, "hint": {"features": ["stage4"]}})
     assert kdforge.run(tables).metrics["teacher.top1"] > 0.9
     pixels = torch.randint(256, (4, 32, 32, 3), dtype=torch.uint8)
-    model = job_of(tables).frozen[0].model
+    model = job_of(tables).teacher.models[0].model
     mean, std = (torch.tensor(values) for values in (model.input_form.mean, model.input_form.std))
     torch.testing.assert_close(model(pixels).logits.exp(), net(((pixels / 255 - mean) / std).movedim(-1, 1)))
     with pytest.raises(UserError, match=r'teacher\.embedding: .*no value "nope"'):

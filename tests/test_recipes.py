@@ -1,4 +1,4 @@
-"""Reading recipes, and what a mistake in one says."""
+"""SelectOutputs recipes, and what a mistake in one says."""
 
 import tomllib
 from pathlib import Path

@@ -6,13 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import kdforge
-from helpers import KDFORGE, NETS, custom, distance, recipe, saved
+from helpers import KDFORGE, NETS, custom, dataset, distance, recipe, saved, write_folders
 from kdforge.cli import main
 from kdforge.teacher.frozen import FrozenModel
+from kdforge_plugins.vision.images.input_spec import ImageSpec
 
 EVERYTHING = 2 * 60 + 23  # two views of the training images, and the validation images
 
@@ -83,21 +85,46 @@ def test_weights_code_and_images_replaced_in_place_are_noticed(images, computed)
     assert computed(tables) == EVERYTHING
     from PIL import Image
 
-    Image.new("RGB", (24, 20), "red").save(next(data.glob("train/red/*")))
-    assert computed(tables) == 120
+    for number, file in enumerate(sorted(data.glob("train/red/*"))[:5]):
+        Image.new("RGB", (24, 20), (255, number, 0)).save(file)
+    assert computed(tables) == 2 * 5
 
 
-@pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
+@pytest.mark.parametrize(("augment", "most"), [({}, 2 * 6), ({"cutmix": 1.0}, 2 * 2 * 6)], ids=["plain", "mixed"])
+def test_new_images_cost_only_their_own_outputs(images, computed, monkeypatch, augment, most):
+    """Each of them is also one other image's new partner in a mixed view."""
+    data = Path(shutil.copytree(images, "data"))
+    tables = recipe(data, augment={"views": 2} | augment, teacher=custom("wide", 48, adapt="probe"))
+    computed(tables)
+    shutil.copytree(write_folders(Path("more"), {"red": 6}), data / "train", dirs_exist_ok=True)
+    assert 2 * 6 <= computed(tables, out="grown") <= most + 6 * bool(augment)  # the probe reads unmixed views
+    monkeypatch.setenv("KDFORGE_CACHE", "empty")
+    assert distance("grown", kdforge.run(tables).folder) < 1e-4
+
+
+def test_a_view_does_not_depend_on_the_other_samples(images):
+    data = Path(shutil.copytree(images, "data"))
+    whole, spec = dataset(data).train, ImageSpec(size=(16, 16))
+    shutil.rmtree(data / "train/unlabelled")
+    fewer = dataset(data).train
+    assert torch.equal(
+        fewer.inputs(np.arange(48), 1, [spec])[0], whole.inputs(np.flatnonzero(whole.labelled), 1, [spec])[0]
+    )
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "delete", "swap"])
 def test_a_damaged_entry_is_computed_again(images, computed, damage):
     computed(recipe(images), out="first")
-    file = next(Path("cache").rglob("view1-*.bin"))
+    file = next(Path("cache").rglob("view1-*/*"))
     content = file.read_bytes()
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]) if damage == "flip" else content[:-100])
-    if damage == "delete":
+    if damage in ("delete", "swap"):
         file.unlink()
+    if damage == "swap":
+        shutil.copy(next(Path("cache").rglob(f"view0{file.parent.name[5:]}/*")), file.parent)
     probe = next(Path("cache/kdforge-fitted").iterdir())
     probe.write_bytes(probe.read_bytes()[:-40] + bytes(40))
-    assert computed(recipe(images), out="second") == (60 if damage == "delete" else 28)
+    assert computed(recipe(images), out="second") == 60
     assert distance("first", "second") == 0
 
 

@@ -145,7 +145,7 @@ def test_a_teacher_with_weights_is_not_trained_and_is_stored_whole(photographs, 
     assert result.metrics["teacher.psnr"] == pytest.approx(shipped.metrics["student.psnr"], abs=0.01)
     job = job_of(recipe(photographs, teacher=teacher))
     job.hardware.precision = "bf16"
-    assert job.stored(job.frozen[0], job.split, ["prediction"]).layouts["prediction"].dtype == torch.float32
+    assert job.teacher.cache_of(0, job.data.train, ["prediction"]).layouts["prediction"].dtype == torch.float32
 
 
 def test_your_own_network(photographs, capsys):

@@ -150,8 +150,11 @@ def test_what_lies_under_the_padding_never_reaches_a_loss(name):
 def test_a_student_of_chosen_layers_has_their_weights_and_ignores_its_batch(files, family):
     model = {"use": "transformers_text", "model": write_model(Path(family).absolute(), family)}
     job = job_of(recipe(files, teacher=model, student=model | {"layers": [1, 2], "max_length": 16}))
-    (tokens,) = job.split.inputs(np.arange(20), 0, [job.student.input_form])
-    ours, theirs = job.student.eval()(tokens, ["features.layer1"]), job.frozen[0].model(tokens, ["features.layer1"])
+    (tokens,) = job.data.train.inputs(np.arange(20), 0, [job.student.input_form])
+    ours, theirs = (
+        job.student.eval()(tokens, ["features.layer1"]),
+        job.teacher.models[0].model(tokens, ["features.layer1"]),
+    )
     assert torch.allclose(ours.features["layer1"], theirs.features["layer1"], atol=1e-5)
     alone = job.student({key: part[5:6] for key, part in tokens.items()})
     assert torch.allclose(alone.embedding, ours.embedding[5], atol=1e-5)
@@ -166,7 +169,9 @@ def test_another_tokenizer_allows_only_losses_on_whole_texts(files):
     ):
         kdforge.run(recipe(files, student=student))
     job = job_of(recipe(files, student=student, loss={"hkd": {}, "rkd_distance": {}}))
-    ours, theirs = job.split.inputs(np.arange(1), 0, [job.student.input_form, job.frozen[0].model.input_form])
+    ours, theirs = job.data.train.inputs(
+        np.arange(1), 0, [job.student.input_form, job.teacher.models[0].model.input_form]
+    )
     assert ours["input_ids"][0, 1] == theirs["input_ids"][0, 1] + 1
 
 

@@ -137,11 +137,11 @@ def test_one_step_equals_a_plain_pytorch_step(images):
     }
     tables = recipe(images, train=settings, loss={"ce": {"weight": 2}, "rkd_distance": {"weight": 25}})
     job, rows = job_of(tables), np.arange(60)
-    models = job.student.cpu(), job.teacher.models[0].cpu()
-    inputs = job.split.inputs(rows, 0, [model.input_form for model in models])
+    models = job.student.cpu(), job.teacher.plugin.models[0].cpu()
+    inputs = job.data.train.inputs(rows, 0, [model.input_form for model in models])
     student, teacher = (model(batch) for model, batch in zip(models, inputs, strict=True))
     terms = (
-        kdforge.build_loss(name, student, teacher)(student, teacher, job.split.targets(rows, 0))
+        kdforge.build_loss(name, student, teacher)(student, teacher, job.data.train.targets(rows, 0))
         for name in tables["loss"]
     )
     (2 * next(terms) + 25 * next(terms)).backward()

@@ -50,6 +50,13 @@ def views(_):
     return [batch for each in splits for batch in each.inputs(ROWS, 1, specs)]
 
 
+def views_by_content(_):
+    sources = [Pixels(np.asarray(scene(seed)), "") for seed in ROWS]
+    keys = np.frombuffer(np.random.default_rng(0).bytes(48), "S16")
+    made = split.ImageSplit(sources, ROWS, augment=Augment(mixup=1, cutmix=1), keys=keys)
+    return [made.inputs(ROWS, view, [ImageSpec(size=(24, 32))])[0] for view in range(3)]
+
+
 def kept_pixels(_):
     return [sizing(scene()) for sizing in (ForViews(70), ForViews(190), ForEvaluation(ImageSpec(size=(24, 32))))]
 
@@ -86,7 +93,7 @@ def model_outputs(folder):
     for seed in range(4):
         (folder / "data" / str(seed % 2)).mkdir(parents=True, exist_ok=True)
         scene(seed).save(folder / "data" / str(seed % 2) / f"{seed}.png")
-    model = job_of(recipe(folder / "data", teacher=custom("wide", 32, adapt="probe"))).frozen[0].model
+    model = job_of(recipe(folder / "data", teacher=custom("wide", 32, adapt="probe"))).teacher.models[0].model
     for number, parameter in enumerate(model.parameters()):
         parameter.copy_(torch.tensor(np.random.default_rng(number).normal(0, 0.2, parameter.shape)))
     keys = ["logits", "embedding", "features.stage2", "features.stage_means"]
@@ -97,6 +104,7 @@ def model_outputs(folder):
 RECORDED = {
     decoded: (decode.VERSION, 2, [28.2, 143.3, 47.6]),
     views: (split.VERSION, 2, [21.4, 41.9, 89.9]),
+    views_by_content: (split.VERSION, 2, [90.6, -5.9, -36.6]),
     kept_pixels: (store.VERSION, 1, [13.8, -23.5, 168.8]),
     frames: (clips.VERSION, 2, [-199.9, 106.0, 146.9]),
     cut_tiles: (tiles.VERSION, 1, [41.1, 21.4, 112.9]),

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from kdforge.api.hashes import SampleHashes
 from kdforge.api.outputs import Targets
-from kdforge.artifacts.record import FORMAT
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import digest
+from kdforge.runtime.records import FORMAT
 
 Facts = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ class DataContext:
     scored_split: the split that `val` should be, if the user named one: "train", "val", "test" or "all".
     scored_facts: the `facts` that the scored student was saved with.
     trained: samples that a model has already trained on. A holdout should take others; the core drops any from `val`.
-    format: that of the run when it began, whose samples must be read and split as they were then.
+    format: that of the run when it began, whose samples must be read, split and augmented as they were then.
     """
 
     console: Console
@@ -49,7 +49,7 @@ class Split(ABC):
     """For each row, whether it has a label, or a `truth`."""
 
     fingerprint: str
-    """Changes whenever `inputs` or `truth` would. Stored teacher outputs are found by it."""
+    """Changes whenever `inputs` or `truth` would."""
 
     form_type: ClassVar[type] = object
     """What a model's `input_form` must be for `inputs` to serve it."""
@@ -81,9 +81,22 @@ class Split(ABC):
         """What a dense prediction should be. Asked for a batch at a time."""
         return None
 
+    def extra_targets(self, rows: np.ndarray, view: int) -> dict[str, Tensor]:
+        """`Targets.extras`, such as masks or boxes. Asked for a batch at a time."""
+        return {}
+
     def batch_targets(self, rows: np.ndarray, view: int) -> Targets:
-        truth = self.truth(rows, view)
-        return self.targets(rows, view) if truth is None else replace(self.targets(rows, view), truth=truth)
+        targets, truth = self.targets(rows, view), self.truth(rows, view)
+        extras = {**targets.extras, **self.extra_targets(rows, view)}
+        return replace(targets, truth=targets.truth if truth is None else truth, extras=extras)
+
+    def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
+        """What a teacher's stored outputs are found by: a hash of settings, and for each row a key of type "S16".
+
+        Together they must decide the row's inputs in this view. The hash is the same for all views. Keys that come
+        from the samples' contents let other data sets, and this one as it grows, reuse the outputs.
+        """
+        return self.fingerprint, np.arange(len(self), dtype="<u8").repeat(2).view("S16")
 
     def for_device(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> Any:
         """Takes the place of `inputs` where the models are on a GPU, so that work can be left to `on_device`."""
@@ -128,6 +141,13 @@ class _Subset(Split):
 
     def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
         return self._whole.truth(self._rows[rows], view)
+
+    def extra_targets(self, rows: np.ndarray, view: int) -> dict[str, Tensor]:
+        return self._whole.extra_targets(self._rows[rows], view)
+
+    def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
+        settings, keys = self._whole.cache_keys(view)
+        return settings, keys[self._rows]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Traits:
     order_matters: bool = False
     reads: Sequence[str] = ()
     capturable: bool = False
+    samplewise: bool = False
 
     def default_weight(self, options: Options) -> Weight:
         weight = self.weight(options) if callable(self.weight) else self.weight
@@ -48,6 +49,7 @@ def declare[Declared](
     order_matters: bool = False,
     reads: Sequence[str] = (),
     capturable: bool = False,
+    samplewise: bool = False,
 ) -> Callable[[Declared], Declared]:
     """Tell the core what it can't see by running a loss.
 
@@ -57,10 +59,12 @@ def declare[Declared](
     order_matters: its value changes when the batch is reordered, as it does with random numbers drawn by row.
     reads: outputs that it reads only now and then, such as "teacher.embedding". Evaluators may declare this too.
     capturable: it may be replayed as a CUDA graph: it keeps no state in Python, and draws only torch's random numbers.
+    samplewise: it is a sum of one term for each sample, over the batch's size. Each process then computes it on its
+        own samples, and nothing is gathered for it.
     """
 
     def decorate(factory: Declared) -> Declared:
-        traits = Traits(weight, relational, needs_labels, order_matters, reads, capturable)
+        traits = Traits(weight, relational, needs_labels, order_matters, reads, capturable, samplewise)
         setattr(factory, "kdforge_traits", traits)  # noqa: B010
         return factory
 

@@ -1,24 +1,22 @@
-"""What teachers and students give the core."""
+"""What models give the core."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
-from torch import Tensor, nn
+from torch import nn
 
 from kdforge.api.data import Facts, Split
+from kdforge.api.hashes import SampleHashes
 from kdforge.api.outputs import Outputs
-from kdforge.artifacts.origin import Origin
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
-
-if TYPE_CHECKING:
-    from kdforge.workflows.fit_teacher import Adaptation
+from kdforge.user_code.sources import Code
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,15 @@ class ModelContext:
     train: Split | None = None
     device: torch.device = torch.device("cpu")
     choose: Callable[[str, Callable[[], Any]], Any] = lambda name, decide: decide()
+
+
+@dataclass
+class Origin:
+    """How a saved student is built, its source, and the samples that it trained on, if they are known."""
+
+    table: dict[str, Any]
+    code: list[Code] = field(default_factory=list)
+    trained: SampleHashes | None = None
 
 
 class Model(nn.Module):
@@ -123,34 +130,3 @@ class Student(Model):
     def synchronised_norm(self, module: nn.Module) -> type[nn.SyncBatchNorm] | None:
         """The class that this module of its own takes while several GPUs train it, if it is a batch norm."""
         return nn.SyncBatchNorm if type(module).forward is nn.BatchNorm2d.forward else None
-
-
-class Teacher:
-    """Frozen `models`, whose outputs are stored, and a cheap step from those to the teacher's own outputs."""
-
-    own_classes: Sequence[str] = ()
-    """The classes of its logits, which the student learns when the data has no labels."""
-
-    def __init__(self, *models: Model) -> None:
-        self.models = list(models)
-
-    def fit(self, adaptation: Adaptation) -> None:
-        """Fit the teacher to the data. Called once, after the dry run and before the student trains."""
-
-    def unaware_of(self, rows: np.ndarray, adaptation: Adaptation) -> Teacher:
-        """The fitted teacher as it would be without these training rows' labels, where that is cheap to find.
-
-        The audition scores it on them. It must have the same `models`.
-        """
-        return self
-
-    def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
-        """One part of the teacher's outputs, from those of its models. Must have its final shape before `fit`."""
-        return sources[0].get(key)
-
-    def why_missing(self, key: str) -> str:
-        """A sentence on why `output` gives None for this key, and what to do about it."""
-        return self.models[0].why_missing(key)
-
-    def describe(self) -> dict[str, str]:
-        return self.models[0].describe()

@@ -1,16 +1,17 @@
 """What models give and what losses and evaluators take."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from kdforge.runtime.errors import UserError
 
-FEATURE_PREFIX = "features."
+FEATURE_PREFIX, EXTRA_PREFIX = "features.", "extras."
 STAGES = ("stage1", "stage2", "stage3", "stage4")
 
 # Typed as a tensor, so that a loss need not check a part that the dry run has found to be there.
@@ -23,7 +24,8 @@ class Outputs:
 
     logits: (B, classes). embedding: (B, width). prediction: a dense output, (B, ...). mask: (B, positions), true
     where a position is not padding. features: "stage1" to "stage4", or another name, to a map (B, channels, H, W)
-    or a sequence (B, positions, width).
+    or a sequence (B, positions, width). extras: any other parts by name, (B, ...). One whose length varies by sample,
+    such as boxes, is a `torch.nested` tensor of the jagged layout.
     """
 
     logits: Tensor = _ABSENT
@@ -31,11 +33,14 @@ class Outputs:
     prediction: Tensor = _ABSENT
     mask: Tensor = _ABSENT
     features: Mapping[str, Tensor] = field(default_factory=dict)
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
 
     def get(self, key: str) -> Tensor | None:
-        """A part by its key: "logits", "embedding", "features.stage3" and so on."""
+        """A part by its key: "logits", "embedding", "features.stage3", "extras.boxes" and so on."""
         if key.startswith(FEATURE_PREFIX):
             return self.features.get(key.removeprefix(FEATURE_PREFIX))
+        if key.startswith(EXTRA_PREFIX):
+            return self.extras.get(key.removeprefix(EXTRA_PREFIX))
         return getattr(self, key)
 
 
@@ -45,7 +50,7 @@ class Targets:
 
     labels: (B,), -1 where a sample has none. indices: (B,), each sample's row in its split. weights: (B,), how much
     each label counts. A mixed sample is `mix` (B,) parts of its own label and the rest of `mixed_labels` (B,).
-    truth: (B, ...), what a dense `prediction` should be.
+    truth: (B, ...), what a dense `prediction` should be. extras: as for `Outputs`.
     """
 
     labels: Tensor = _ABSENT
@@ -54,31 +59,40 @@ class Targets:
     mixed_labels: Tensor = _ABSENT
     mix: Tensor = _ABSENT
     truth: Tensor = _ABSENT
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def labelled(self) -> Tensor:
         return self.labels >= 0
 
     def to(self, device: torch.device) -> Targets:
-        parts = {part.name: getattr(self, part.name) for part in fields(self)}
-        return replace(self, **{k: v.to(device, non_blocking=True) for k, v in parts.items() if v is not None})
+        return replace(self, **tree_map_only(Tensor, lambda part: part.to(device, non_blocking=True), vars(self)))
 
 
 Fetch = Callable[[str], Tensor | None]
 
+Keys = Mapping[str, bool]
+"""The outputs of a model that are read, and for each whether the model has it."""
 
-class _LazyFeatures(Mapping[str, Tensor]):
-    def __init__(self, fetch: Fetch) -> None:
-        self._fetch = fetch
+
+def present(keys: Keys) -> list[str]:
+    return sorted(key for key, exists in keys.items() if exists)
+
+
+class _LazyParts(Mapping[str, Tensor]):
+    """Any name can be asked for, but only the `usual` ones can be listed."""
+
+    def __init__(self, fetch: Fetch, prefix: str, usual: tuple[str, ...]) -> None:
+        self._fetch, self._prefix, self._usual = fetch, prefix, usual
 
     def __getitem__(self, name: str) -> Tensor:
-        feature = self._fetch(FEATURE_PREFIX + name)
-        if feature is None:
+        part = self._fetch(self._prefix + name)
+        if part is None:
             raise KeyError(name)
-        return feature
+        return part
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in STAGES if name in self)
+        return (name for name in self._usual if name in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -91,7 +105,8 @@ class LazyOutputs(Outputs):
 
     def __init__(self, fetch: Fetch) -> None:
         object.__setattr__(self, "_fetch", cache(fetch))
-        object.__setattr__(self, "features", _LazyFeatures(self._fetch))
+        object.__setattr__(self, "features", _LazyParts(self._fetch, FEATURE_PREFIX, STAGES))
+        object.__setattr__(self, "extras", _LazyParts(self._fetch, EXTRA_PREFIX, ()))
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("logits", "embedding", "prediction", "mask"):
@@ -102,15 +117,15 @@ class LazyOutputs(Outputs):
         return "Outputs(...)"
 
 
-def only(tensors: Mapping[str, Tensor | None], role: str) -> Outputs:
+def only(keys: Keys, fetch: Fetch, role: str) -> Outputs:
     """Outputs that hold what the dry run saw being read, and refuse the rest."""
 
-    def fetch(key: str) -> Tensor | None:
-        if key not in tensors:
+    def checked(key: str) -> Tensor | None:
+        if key not in keys:
             raise UserError(
                 f"the {role}'s {key} was read during the run but not in the dry run before it. "
                 f'Declare it on the loss or evaluator: @kdforge.declare(reads=["{role}.{key}"]).'
             )
-        return tensors[key]
+        return fetch(key) if keys[key] else None
 
-    return LazyOutputs(fetch)
+    return LazyOutputs(checked)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from kdforge.api.data import Dataset, Split
@@ -49,15 +50,25 @@ class Task:
     """The ONNX operators that an int8 export quantises. Empty: all that can be."""
 
     score: ClassVar[str] = "score"
-    """The name of the mean of `scores`. Higher is better. One of `evaluators` gives it as "student.NAME"."""
+    """The name of what `aggregate` gives. Higher is better. One of `evaluators` gives it as "student.NAME"."""
 
     score_scale: ClassVar[float] = 1.0
     score_unit: ClassVar[str] = ""
     """A score is shown multiplied by the scale, and a difference of scores with the unit."""
 
     def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
-        """How well a model did on each sample: NaN where that can't be told, and None if the model can't be scored."""
+        """How well a model did on each sample: NaN where that can't be told, and None if the model can't be scored.
+
+        With an `aggregate` of your own, a sample may have a row of numbers, or a jagged list of such rows.
+        """
         return None
+
+    def aggregate(self, scores: np.ndarray) -> float:
+        """The score of some samples, from their `scores`. Jagged ones come padded with NaN.
+
+        Override it for a score that is no mean, such as mIoU. Intervals then come from a paired bootstrap.
+        """
+        return float(scores.mean())
 
     def baseline_options(self) -> dict[str, Any]:
         """The options that `baseline_loss` gets in a fair baseline."""

@@ -1,9 +1,7 @@
 """A run's folder, held by one job at a time and written by its first process."""
 
-import json
-import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
@@ -13,14 +11,14 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from kdforge.api.models import Student
-from kdforge.artifacts.origin import ORIGIN_FILE, Origin
-from kdforge.artifacts.record import read_json, read_log, write_json
+from kdforge.api.models import Origin, Student
+from kdforge.artifacts.origin import ORIGIN_FILE, write_origin
 from kdforge.engine.checkpoints import Checkpoints
-from kdforge.engine.trackers import Trackers
+from kdforge.engine.log import LOG_FILE
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import publish, replacing
 from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.records import read_json, write_json
 
 _LOCK = ".lock"
 
@@ -40,9 +38,7 @@ class RunFolder:
     def __init__(self, path: Path, hardware: Hardware) -> None:
         self.path, self._hardware = path, hardware
         self.student = path / "student"
-        self._log = path / "metrics.jsonl"
-        self.checkpoints = Checkpoints(path / "checkpoints", self._log, hardware)
-        self._trackers = Trackers((), path)
+        self.checkpoints = Checkpoints(path, hardware)
 
     @classmethod
     @contextmanager
@@ -54,7 +50,6 @@ class RunFolder:
             hardware.on_main(lambda: stack.enter_context(_locked(path, resume, wait, kind)))
             folder = cls(path, hardware)
             stack.callback(folder.checkpoints.close)
-            stack.callback(lambda: folder._trackers.close())
             yield folder
 
     def read(self, name: str) -> dict[str, Any] | None:
@@ -64,41 +59,20 @@ class RunFolder:
         if self._hardware.is_main:
             write_json(self.path / name, content)
 
-    def describe(self, record: dict[str, Any]) -> None:
-        """Mark the folder as a run's. It is the first thing written."""
-        self.write("run.json", record)
-
-    def write_recipe(self, table: dict[str, Any]) -> None:
+    @contextmanager
+    def begun(self, recipe: dict[str, Any], record: dict[str, Any]) -> Iterator[None]:
+        """Mark the folder as a run's. After a mistake it is freed for the corrected recipe, unless it holds work."""
+        self.write("run.json", {"recipe": recipe, **record})
         if self._hardware.is_main:
             with replacing(self.path / "recipe.toml") as draft:
-                draft.write_text(tomli_w.dumps(table), encoding="utf-8")
-
-    def give_up_if_untrained(self) -> None:
-        """After a mistake, leave the folder free for the corrected recipe, unless it holds work."""
-        if self._hardware.is_main and not (self._log.exists() and self.log_bytes()) and not self.checkpoints.exist():
-            for name in ("audition.json", "metrics.jsonl", "recipe.toml", "run.json"):
-                (self.path / name).unlink(missing_ok=True)
-
-    def log(self, row: dict[str, Any]) -> None:
-        if self._hardware.is_main:
-            with self._log.open("a") as file:
-                file.write(json.dumps(row) + "\n")
-            self._trackers.log(row)
-
-    def track(self, names: Sequence[str]) -> None:
-        if names and self._hardware.is_main:
-            self._trackers = Trackers(names, self.path)
-            for row in read_log(self.path):
-                self._trackers.log(row)
-
-    def log_bytes(self) -> int:
-        return self._log.stat().st_size if self._hardware.is_main else 0
-
-    def cut_log(self, size: int) -> None:
-        """Drop the rows after the checkpoint, which the run is about to write again."""
-        if self._hardware.is_main:
-            self._log.touch()
-            os.truncate(self._log, self._log.read_bytes().rfind(b"\n", 0, size) + 1)
+                draft.write_text(tomli_w.dumps(recipe), encoding="utf-8")
+        try:
+            yield
+        except UserError:
+            if self._hardware.is_main and not (self.checkpoints.log.size() or self.checkpoints.exist()):
+                for name in ("audition.json", LOG_FILE, "recipe.toml", "run.json"):
+                    (self.path / name).unlink(missing_ok=True)
+            raise
 
     def save_student(self, student: Student, origin: Origin) -> None:
         if not self._hardware.is_main:
@@ -107,7 +81,7 @@ class RunFolder:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         student.save(draft)
-        origin.write(draft, replacing=self.student)
+        write_origin(origin, draft, replacing=self.student)
         for file in draft.iterdir():
             if file.is_file():
                 shutil.copymode(draft / ORIGIN_FILE, file)  # safetensors makes its files readable by their owner alone

@@ -1,15 +1,12 @@
-"""The JSON files of a run folder, and whether a run may continue. Nothing here imports torch."""
+"""Whether a run may continue, by its records. Nothing here imports torch."""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kdforge.runtime.errors import Problems, UserError, dotted
-from kdforge.runtime.files import replacing
-
-FORMAT = 3
+from kdforge.runtime.records import FORMAT, read_json
 
 # These say where the data is or how the work fits the machine; the data's contents are compared apart.
 _FREE_TO_CHANGE = (
@@ -27,24 +24,6 @@ _FREE_TO_CHANGE = (
 ONLY_OUTPUT = ("report", "report_samples", "trackers", "export")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False) + "\n")
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None if the file isn't there."""
-    try:
-        content = json.loads(path.read_bytes())
-        version = int(content["format"])
-    except FileNotFoundError, NotADirectoryError:
-        return None
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged, or is not kdforge's: {error!r}.") from error
-    refuse_newer(version, path.parent)
-    return content
-
-
 def first_format(record: dict[str, Any] | None) -> int:
     """That of a run or a comparison when it began."""
     return record.get("first_format", record.get("format", FORMAT)) if record else FORMAT
@@ -54,14 +33,6 @@ def awaits_export(folder: Path) -> bool:
     """Whether its recipe ends with a file that has not been written."""
     record = read_json(folder / "run.json") or {}
     return "export" in record.get("recipe", {}) and not (folder / "exports.json").exists()
-
-
-def refuse_newer(version: int, path: Path) -> None:
-    if version > FORMAT:
-        raise UserError(
-            f"{path} was written by a newer kdforge: its format is {version}, and this version reads up to "
-            f"{FORMAT}. Upgrade kdforge."
-        )
 
 
 def refuse_changed_recipe(before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -94,13 +65,3 @@ def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, st
 
 def _shown(value: Any) -> str:
     return "none" if value is None else json.dumps(value)
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    """Its whole rows. A damaged log costs some points of a curve, and no more."""
-    rows = []
-    with suppress(FileNotFoundError):
-        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
-            with suppress(ValueError):
-                rows.append(json.loads(line))
-    return rows

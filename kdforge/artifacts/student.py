@@ -7,17 +7,17 @@ from safetensors import SafetensorError
 
 from kdforge.api.data import Dataset
 from kdforge.api.hashes import SampleHashes
-from kdforge.api.models import ModelContext, Student
+from kdforge.api.models import ModelContext, Origin, Student
 from kdforge.api.task import Task
 from kdforge.api.transform import TransformContext
-from kdforge.artifacts.origin import ORIGIN_FILE, Origin
-from kdforge.artifacts.record import read_json
+from kdforge.artifacts.origin import ORIGIN_FILE, read_origin
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError, in_file
+from kdforge.runtime.records import read_json
 from kdforge.user_code.importer import saved_copies, watching_imports
 from kdforge.user_code.sources import Code
 from kdforge.user_code.trust import named_by_a_folder
@@ -74,7 +74,7 @@ def student_folder(path: Path) -> Path:
 def load_student(path: Path, console: Console, trust_code: bool = False) -> tuple[Student, Task, list[str]]:
     folder = student_folder(path)
     read_json(path / "result.json")  # refuses a newer format
-    origin = Origin.read(folder)
+    origin = read_origin(folder)
     try:
         with named_by_a_folder(trust_code), saved_copies(origin.code), watching_imports() as code:
             student, task = _built(origin.table, folder, console)

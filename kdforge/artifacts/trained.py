@@ -8,15 +8,16 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from kdforge.api.data import DataContext
+from kdforge.api.data import DataContext, Dataset
 from kdforge.api.hashes import SampleHashes
-from kdforge.artifacts.origin import ORIGIN_FILE, TRAINED_FILE, Origin, decoded, encoded
-from kdforge.artifacts.record import read_json
+from kdforge.artifacts.origin import ORIGIN_FILE, TRAINED_FILE, decoded, encoded, read_origin
+from kdforge.data.unseen import add_finding
 from kdforge.recipe.load import load_scoring_recipe
 from kdforge.recipe.schema import Table
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import cache_folder, digest, replacing
+from kdforge.runtime.records import read_json
 from kdforge.user_code.trust import UntrustedCode, named_by_a_folder
 
 
@@ -41,7 +42,7 @@ def _texts(value: Any) -> Iterator[str]:
 def trained_by(student: Path, moved_data: Path | None = None) -> SampleHashes | None:
     """None if that can't be told. Format 1 kept no record, so its data is split again, if it is unchanged."""
     if (student / TRAINED_FILE).exists():
-        return Origin.read(student).trained
+        return read_origin(student).trained
     record = read_json(student.parent / "run.json") or {}
     if record.get("format") != 1 or "recipe" not in record:
         return None
@@ -83,3 +84,16 @@ def recall(key: str) -> SampleHashes | None:
 
 def _remembered_at(key: str) -> Path:
     return cache_folder() / "kdforge-trained" / key
+
+
+def check_untold(students: list[Path], data: Dataset, console: Console) -> None:
+    """For earlier runs whose training samples can't be told: a holdout of their classes is likely to be among them."""
+    for student in students:
+        if set((read_json(student / ORIGIN_FILE) or {}).get("classes", ())) & set(data.classes):
+            if data.val_name == "holdout":
+                raise UserError(
+                    f"can't tell which samples {student} trained on, since it has no record of them and its data has "
+                    "changed. Restore that data, or give this data a validation split that it never saw.",
+                    "data",
+                )
+            add_finding(data, "An earlier run has no record of its samples, so it may have seen these.", console)

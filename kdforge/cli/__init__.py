@@ -46,37 +46,35 @@ def build_parser() -> argparse.ArgumentParser:
     processes(run)
     run.add_argument("--resume", action="store_true", help="continue --out if it holds a run")
 
-    resume = command("resume", "workflows.run:resume", "continue a run or a comparison from its last checkpoint")
+    resume = command("resume", "workflows.resume:resume", "continue a run or a comparison from its last checkpoint")
     folder(resume)
     changes(resume)
     processes(resume)
 
-    compare = command(
-        "compare", "workflows.compare:compare_command", "find out whether distillation helps, against a baseline"
-    )
+    compare = command("compare", "cli.compare:main", "find out whether distillation helps, against a baseline")
     compare.add_argument("recipes", metavar="RECIPE", nargs="+", help="TOML files, or names of shipped recipes")
     compare.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each recipe (default: 3)")
     changes(compare)
     compare.add_argument("--out", metavar="DIR", help="the comparison's folder, which the same command continues")
     processes(compare)
 
-    recipe(command("check", "workflows.check:check", "build everything, try one step, and estimate time and disk"))
+    recipe(command("check", "cli.check:main", "build everything, try one step, and estimate time and disk"))
 
     recipe(command("fetch", "workflows.fetch:fetch", "download a recipe's weights and data, to run it offline"))
 
-    init = command("init", "workflows.init:init", "try models on your data and this machine, and write a recipe")
+    init = command("init", "cli.init:main", "try models on your data and this machine, and write a recipe")
     init.add_argument("data", metavar="DATA", help="a folder or a file")
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
     for role in ("teacher", "student"):
         init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
 
-    predict = command("predict", "workflows.predict:predict", "run a saved student on files and folders")
+    predict = command("predict", "cli.predict:main", "run a saved student on files and folders")
     folder(predict, ", or an exported .onnx file")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="a file, a folder, or the sample itself")
     predict.add_argument("--out", "--csv", metavar="PATH", help="a new CSV file, or a folder if predictions are files")
     as_json(predict)
 
-    evaluate = command("eval", "workflows.evaluate:evaluate", "score a finished run's student")
+    evaluate = command("eval", "cli.evaluate:main", "score a finished run's student")
     folder(evaluate, ", or an exported .onnx file")
     evaluate.add_argument("--data", metavar="PATH", help="score on this data, in place of the run's validation set")
     evaluate.add_argument(
@@ -103,12 +101,12 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--data", metavar="PATH", help="use this data in place of the run's")
     export.add_argument("--out", metavar="FILE", help="a new file (default: one in the run's exports/)")
 
-    cache = command("cache", "workflows.cache:cache", "list or clear stored teacher outputs and the rest of the cache")
+    cache = command("cache", "cli.cache:main", "list or clear stored teacher outputs and the rest of the cache")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     cache.add_argument("entries", metavar="ID", nargs="*", help="only these entries")
     as_json(cache)
 
-    plugins = command("list-plugins", "cli.list_plugins:list_plugins", "show what is installed, or one part's options")
+    plugins = command("list-plugins", "cli.list_plugins:main", "show what is installed, or one part's options")
     plugins.add_argument("name", metavar="NAME", nargs="?")
     as_json(plugins)
     return parser

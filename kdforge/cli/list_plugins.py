@@ -11,7 +11,7 @@ from kdforge.runtime.console import Console
 from kdforge.runtime.errors import Problems, UserError, suggest
 
 
-def list_plugins(name: str | None = None, as_json: bool = False) -> None:
+def main(name: str | None, as_json: bool) -> None:
     registry, console = Registry(), Console()
     entries = sorted(registry.entries, key=lambda entry: list(HOOK_OF_KIND).index(entry.kind))
     for package, why in registry.broken.items():

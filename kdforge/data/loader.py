@@ -19,11 +19,14 @@ from torch.utils import data
 from torch.utils._pytree import tree_map_only
 
 from kdforge.api.data import Split
+from kdforge.data.order import in_chunks
 from kdforge.runtime.errors import UserError
+from kdforge.runtime.hardware import Hardware
 from kdforge.user_code.importer import importable_code, make_importable
 from kdforge.user_code.sources import Code, is_builtin
 
 _MOST_AHEAD = 4  # batches that wait for the device, and take its memory
+_SAMPLE_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,29 @@ class Loader:
     def load_one(self, rows: np.ndarray, specs: Sequence[Any]) -> list[Any]:
         """View 0 of some rows."""
         return next(self.load([Request(rows, 0, specs)]))
+
+
+class Loaders:
+    """A loader for each split, so that its workers start once."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware, self._loaders = hardware, dict[int, Loader]()
+
+    def of(self, split: Split) -> Loader:
+        if id(split) not in self._loaders:
+            self._loaders[id(split)] = Loader(split, self._hardware.device, self._hardware.workers)
+        return self._loaders[id(split)]
+
+    def close(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
+
+def sample_batches(split: Split, spec: Any, count: int, device: torch.device) -> Iterator[Any]:
+    """Small batches from all over the split, unmixed, and the same each time."""
+    loader = Loader(split.unmixed(), device, workers=0)
+    rows = np.random.default_rng(0).permutation(len(split))[: count * _SAMPLE_BATCH]
+    return (loader.load_one(chunk, [spec])[0] for chunk in in_chunks(rows, _SAMPLE_BATCH))
 
 
 def first_sample(split: Split, spec: Any, device: torch.device) -> Any:

@@ -2,24 +2,18 @@
 
 from functools import reduce
 from operator import or_
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch.utils._pytree import tree_leaves
 
 from kdforge.api.data import Dataset, Split
 from kdforge.api.hashes import SampleHashes
-from kdforge.artifacts.origin import ORIGIN_FILE
-from kdforge.artifacts.record import read_json
 from kdforge.data.order import in_chunks
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import digest
-from kdforge.teacher.store import bytes_of
-
-if TYPE_CHECKING:
-    from kdforge.engine.plan import Job
+from kdforge.runtime.tensors import bytes_of
 
 _MOST_WITHHELD, _BATCH = 2000, 64
 
@@ -43,10 +37,10 @@ def hashes_of(split: Split, spec: Any) -> SampleHashes | None:
     return split.hashes
 
 
-def trained_on(job: Job) -> SampleHashes | None:
-    """The job's own training samples, and those of the models that it starts from."""
-    own = hashes_of(job.data.train, job.student.input_form)
-    return own and union([own, job.inherited])
+def trained_on(split: Split, spec: Any, inherited: SampleHashes | None) -> SampleHashes | None:
+    """A run's own training samples, and those of the models that it starts from."""
+    own = hashes_of(split, spec)
+    return own and union([own, inherited])
 
 
 def seen_rows(split: Split, trained: SampleHashes | None, spec: Any) -> np.ndarray:
@@ -75,19 +69,6 @@ def add_finding(data: Dataset, sentence: str, console: Console) -> None:
     if sentence not in data.findings:
         data.findings += (sentence,)
         console.note(sentence)
-
-
-def check_untold(students: list[Path], data: Dataset, console: Console) -> None:
-    """For earlier runs whose training samples can't be told: a holdout of their classes is likely to be among them."""
-    for student in students:
-        if set((read_json(student / ORIGIN_FILE) or {}).get("classes", ())) & set(data.classes):
-            if data.val_name == "holdout":
-                raise UserError(
-                    f"can't tell which samples {student} trained on, since it has no record of them and its data has "
-                    "changed. Restore that data, or give this data a validation split that it never saw.",
-                    "data",
-                )
-            add_finding(data, "An earlier run has no record of its samples, so it may have seen these.", console)
 
 
 def withhold(split: Split, share: float) -> np.ndarray:

@@ -13,19 +13,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kdforge.engine.log import MetricsLog
 from kdforge.runtime.errors import RunError, UserError
 from kdforge.runtime.files import publish
 from kdforge.runtime.hardware import Hardware
-from kdforge.teacher.store import bytes_of
+from kdforge.runtime.tensors import bytes_of
 
 Tensors = dict[str, dict[str, Tensor]]
 
 
 class Checkpoints:
-    """Only the first process touches the disk, so machines need not share one."""
+    """With the `log` that they point into. Only the first process touches the disk, so machines need not share one."""
 
-    def __init__(self, folder: Path, log: Path, hardware: Hardware) -> None:
-        self._folder, self._log, self._hardware = folder, log, hardware
+    def __init__(self, run: Path, hardware: Hardware) -> None:
+        self._folder = folder = run / "checkpoints"
+        self.log, self._hardware = MetricsLog(run, hardware.is_main), hardware
         self._path, self._draft = folder / "last.safetensors", folder / "next.draft"
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -45,7 +47,7 @@ class Checkpoints:
     def _write(self, position: str, tensors: dict[str, Tensor]) -> None:
         try:
             self._folder.mkdir(exist_ok=True)
-            with self._log.open("ab") as log:  # the position counts its bytes
+            with self.log.path.open("ab") as log:  # the position counts its bytes
                 os.fsync(log.fileno())
             save_file(tensors, self._draft, {"position": position, "checksum": _checksum(position, tensors)})
             publish(self._draft, self._path)
@@ -60,6 +62,7 @@ class Checkpoints:
             writing.result()
 
     def close(self) -> None:
+        self.log.close()
         self._writer.shutdown()
 
     def exist(self) -> bool:

@@ -1,74 +1,92 @@
 """Runs the evaluators over the validation set."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 
 from kdforge.api.data import Split
 from kdforge.api.evaluator import Observer
-from kdforge.api.outputs import only
+from kdforge.api.outputs import LazyOutputs, Outputs, Targets, only
 from kdforge.data.loader import Request
 from kdforge.data.order import in_chunks
-from kdforge.engine.plan import Job
-from kdforge.engine.step import Reading
+from kdforge.engine.parts import Parts
+from kdforge.engine.plan import Plan
+from kdforge.engine.step import SelectOutputs
 from kdforge.recipe.schema import Train
 from kdforge.runtime.devices import without_tf32
+from kdforge.teacher.outputs import TeacherOutputs
+
+Observed = tuple[Outputs, Outputs, Targets]
 
 
 class Evaluation:
     """The processes share the forward passes, and the first one's evaluators see each sample once."""
 
-    def __init__(self, job: Job, split: Split | None = None, rows: np.ndarray | None = None) -> None:
+    def __init__(self, parts: Parts, plan: Plan, split: Split | None = None, rows: np.ndarray | None = None) -> None:
         """By default on the whole validation set. The teacher's outputs are stored only for a whole split."""
-        self._job = job
-        settings = job.recipe.stages[-1].train if job.recipe.stages else Train(batch_size=32)
-        self._batch_size = min(
-            settings.batch_size, (settings.micro_batch or settings.batch_size) * job.hardware.world_size
-        )
+        self._parts, self._evaluators, self._keys = parts, plan.recipe.evaluators, plan.evaluation_outputs.student
+        settings = plan.recipe.stages[-1].train if plan.recipe.stages else Train(batch_size=32)
+        most = (settings.micro_batch or settings.batch_size) * parts.hardware.world_size
         title = f"Teacher on the {'validation set' if split is None else 'withheld samples'}"
-        self._split = split = job.data.val if split is None else split
-        self._rows = np.arange(len(split)) if rows is None else rows
-        self._feed = job.feed(split, job.evaluation_reads)
+        self._split = split = parts.data.val if split is None else split
+        self._batches = in_chunks(np.arange(len(split)) if rows is None else rows, min(settings.batch_size, most))
+        keys = plan.evaluation_outputs.teacher
+        self._teacher = TeacherOutputs(parts.teacher, split, keys, parts.loaders, parts.console)
         if rows is None:
-            self._feed.store([0], job.recipe.teaching.cache_gb, job.loader(split), title)
+            self._teacher.store([0], title)
 
     def __call__(self, final: bool = False, observers: Sequence[Observer] = ()) -> dict[str, float]:
         """A `final` evaluation has every evaluator, and runs the student in float32, as it will run once saved."""
-        job, hardware, split = self._job, self._job.hardware, self._split
-        evaluators = [part.build(job.evaluator_context()) for part in job.recipe.evaluators.values()]
+        evaluators = [part.build(self._parts.evaluator_context()) for part in self._evaluators.values()]
         evaluators = [evaluator for evaluator in evaluators if final or not evaluator.final_only]
         if not (evaluators or observers):
             return {}
-        keys, loader = job.evaluation_reads.student, job.loader(split)
-        student = Reading(job.student, keys).eval()
-        specs = [job.student.input_form, *self._feed.begin(0, loader)]
-        batches = in_chunks(self._rows, self._batch_size)
-        requests = [Request(hardware.share_of(rows)[0], 0, specs) for rows in batches]
-        with torch.no_grad(), without_tf32(), job.console.progress("Evaluating", len(self._rows)) as meter:
-            for rows, (inputs, *live) in zip(batches, loader.load(requests), strict=True):
-                counts = hardware.share_of(rows)[1]
-                with hardware.autocast(not final):
-                    local = student(inputs)
-                whole = {key: hardware.gather(part, counts) for key, part in local.items()}
-                outputs = only(dict.fromkeys(keys) | whole, "student"), self._feed.outputs(rows, live, counts)
-                seen = hardware.to_observe(*outputs, split.batch_targets(rows, 0).to(hardware.device))
-                for observer in (*evaluators, *observers) if hardware.is_main else ():
-                    observer.update(*seen)
-                meter.advance(len(rows))
 
-            def compute() -> dict[str, float]:
-                metrics = {name: float(value) for each in evaluators for name, value in each.compute().items()}
-                return {name: value for name, value in metrics.items() if math.isfinite(value)}
+        def compute() -> dict[str, float]:
+            metrics = {name: float(value) for each in evaluators for name, value in each.compute().items()}
+            return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
+        hardware, specs = self._parts.hardware, self._teacher.begin(0)
+        with torch.no_grad(), without_tf32():
+            with self._parts.console.progress("Evaluating", sum(map(len, self._batches))) as meter:
+                for rows, seen in zip(self._batches, self._observed(specs, final), strict=True):
+                    for observer in (*evaluators, *observers) if hardware.is_main else ():
+                        observer.update(*seen)
+                    meter.advance(len(rows))
             return hardware.on_main(compute)
 
+    def _observed(self, live_specs: list[object], final: bool) -> Iterator[Observed]:
+        hardware, student = self._parts.hardware, SelectOutputs(self._parts.student, self._keys).eval()
+        specs = [self._parts.student.input_form, *live_specs]
+        requests = [Request(hardware.share_of(rows)[0], 0, specs) for rows in self._batches]
+        loaded = self._parts.loaders.of(self._split).load(requests)
+        for rows, (inputs, *live) in zip(self._batches, loaded, strict=True):
+            with hardware.autocast(not final):
+                own = student(inputs)
+            whole = {key: hardware.gather(part, hardware.share_of(rows)[1]) for key, part in own.items()}
+            outputs = only(self._keys, whole.get, "student"), self._teacher.for_batch(rows, live)[0]
+            yield observable(*outputs, self._split.batch_targets(rows, 0).to(hardware.device), hardware.device)
 
-def calibrate_student(job: Job) -> dict[str, float]:
+
+def observable(student: Outputs, teacher: Outputs, targets: Targets, device: torch.device) -> Observed:
+    """Evaluators sum in float64, which Apple's GPUs lack."""
+    if device.type != "mps":
+        return student, teacher, targets
+
+    def on_cpu(outputs: Outputs) -> Outputs:
+        return LazyOutputs(lambda key: send_to_device(outputs.get(key), "cpu"))
+
+    return on_cpu(student), on_cpu(teacher), replace(targets, **send_to_device(vars(targets), "cpu"))
+
+
+def calibrate_student(parts: Parts, plan: Plan) -> dict[str, float]:
     """Fit the student's confidence on the validation set, and change the student by it."""
-    calibration = job.task.calibration(job.student, job.data)
-    Evaluation(job)(final=True, observers=[calibration])
-    metrics = job.hardware.on_main(calibration.compute)
+    calibration = parts.task.calibration(parts.student, parts.data)
+    Evaluation(parts, plan)(final=True, observers=[calibration])
+    metrics = parts.hardware.on_main(calibration.compute)
     calibration.apply(metrics)
     return metrics

@@ -68,7 +68,8 @@ class Graphs:
             finally:
                 torch.cuda.set_sync_debug_mode(before)
         waits = any("called a synchronizing" in str(warning.message) for warning in caught)
-        self._is_possible = not waits and torch.cuda.mem_get_info()[0] > torch.cuda.memory_reserved()
+        is_jagged = any(getattr(batch.teacher.get(key), "is_nested", False) for key in self._teacher_keys)
+        self._is_possible = not (waits or is_jagged) and torch.cuda.mem_get_info()[0] > torch.cuda.memory_reserved()
         return report
 
     @contextmanager
@@ -88,8 +89,9 @@ class _Recording:
         self._graphs: list[tuple[tuple[Any, ...], torch.cuda.CUDAGraph]] = []
         self._pool = torch.cuda.graph_pool_handle()
         self._given = inputs, targets, teacher = tree_map_only(Tensor, torch.clone, given)
+        outputs = only(dict.fromkeys(teacher, True), teacher.get, "teacher")
         try:
-            self._report = passes(Batch(inputs, counts, only(teacher, "teacher"), Targets(**targets)), self._begin)
+            self._report = passes(Batch(inputs, counts, outputs, Targets(**targets)), self._begin)
         finally:
             self._end()
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]

@@ -16,6 +16,7 @@ from kdforge.registry.registry import Registry
 from kdforge.runtime.errors import UserError, dotted, under
 
 Loss = Callable[[Outputs, Outputs, Targets], Tensor]
+Given = tuple[Outputs, Outputs, Targets]
 
 
 def build_loss(name: str, student: Outputs, teacher: Outputs, *, samples: int = 0, **options: Any) -> Loss:
@@ -43,6 +44,7 @@ class Objective(nn.Module):
         self.terms, self._losses, self._epochs = terms, losses, epochs
         self.measured: dict[str, float] = {}  # the "auto" weights, by their terms' names
         self.is_capturable = all(traits_of(term.part.factory).capturable for term in terms)
+        self.samplewise = [traits_of(term.part.factory).samplewise for term in terms]
         # Keyed by what the term is, so that a later stage with the same term finds its parameters.
         modules = {f"{t.name}:{t.part.use}".replace(".", "_"): loss for t, loss in zip(terms, losses, strict=True)}
         self.learned = nn.ModuleDict({name: loss for name, loss in modules.items() if isinstance(loss, nn.Module)})
@@ -73,10 +75,15 @@ class Objective(nn.Module):
         """Each term's ramped options."""
         return [{option: ramp.at(epoch, self._epochs) for option, ramp in term.ramps.items()} for term in self.terms]
 
-    def unweighted(self, student: Outputs, teacher: Outputs, targets: Targets, epoch: float) -> Iterator[Tensor]:
-        """Each term's value, one at a time, so that only one term's graph is alive."""
-        for loss, ramped in zip(self._losses, self.ramped(epoch), strict=True):
-            yield call(loss, student, teacher, targets, ramped)
+    def unweighted(self, whole: Given, own: Given, epoch: float) -> Iterator[Tensor]:
+        """Each term's value, one at a time, so that only one term's graph is alive. A samplewise one gets `own`."""
+        for loss, is_samplewise, ramped in zip(self._losses, self.samplewise, self.ramped(epoch), strict=True):
+            yield call(loss, *(own if is_samplewise else whole), ramped)
+
+    def parameters_of(self, samplewise: bool) -> list[nn.Parameter]:
+        """Of the terms that are samplewise, or of those that are not."""
+        losses = (loss for loss, each in zip(self._losses, self.samplewise, strict=True) if each == samplewise)
+        return [parameter for loss in losses if isinstance(loss, nn.Module) for parameter in loss.parameters()]
 
 
 def call(loss: Any, student: Outputs, teacher: Outputs, targets: Targets, ramped: Mapping[str, float]) -> Tensor:

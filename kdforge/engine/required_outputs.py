@@ -1,20 +1,26 @@
-"""The dry run: tries every loss and evaluator on a few samples, to learn which outputs each reads."""
+"""Learns which outputs a loss or an evaluator reads, by trying it on a few samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kdforge.api.data import Split
 from kdforge.api.loss import traits_of
-from kdforge.api.models import Student, Teacher
-from kdforge.api.outputs import FEATURE_PREFIX, LazyOutputs, Outputs
+from kdforge.api.models import Student
+from kdforge.api.outputs import LazyOutputs, Outputs
+from kdforge.data.loader import Loader
+from kdforge.engine.parts import Parts
 from kdforge.runtime.errors import UserError
+from kdforge.runtime.tensors import as_float32
 from kdforge.teacher.frozen import FrozenModel
-from kdforge.teacher.outputs import as_float32
+
+_ROWS = 4
 
 
 @dataclass
@@ -27,21 +33,28 @@ class RequiredOutputs:
 
 
 class Examples:
-    """Both models' outputs for one small batch, each computed when it is first read, and in evaluation mode."""
+    """Both models' outputs for a few rows, each computed when it is first read, and in evaluation mode.
 
-    def __init__(
-        self, student: Student, teacher: Teacher | None, frozen: Sequence[FrozenModel], inputs: Sequence[Any]
-    ) -> None:
-        self._student, self._teacher = student, teacher
-        self._student_part = cache(partial(_student_part, student, inputs[0]))
+    Some of the rows are labelled and some not, where the split has both.
+    """
+
+    def __init__(self, parts: Parts, split: Split) -> None:
+        self.split, self.device, frozen = split, parts.hardware.device, parts.teacher.models
+        self._student, self._teacher = parts.student, parts.teacher.plugin
+        by_label = np.argsort(~split.labelled, kind="stable")
+        rows = by_label if len(split) <= _ROWS else np.append(by_label[: _ROWS - 1], by_label[-1])
+        specs = [parts.student.input_form, *(each.model.input_form for each in frozen)]
+        inputs = Loader(split, self.device, workers=0).load_one(rows, specs)
+        self.targets = split.batch_targets(rows, 0).to(self.device)
+        self._student_part = cache(partial(_student_part, parts.student, inputs[0]))
         self._model_parts = [cache(partial(_frozen_part, *pair)) for pair in zip(frozen, inputs[1:], strict=True)]
 
-    def new_reads(self) -> RequiredOutputs:
+    def nothing_required(self) -> RequiredOutputs:
         return RequiredOutputs(teacher=[{} for _ in self._model_parts])
 
     @contextmanager
-    def trying(self, factory: object, reads: RequiredOutputs) -> Iterator[tuple[Outputs, Outputs]]:
-        """Yield outputs that note in `reads` what is read. A failure that follows a missing part is blamed on it."""
+    def trying(self, factory: object, required: RequiredOutputs) -> Iterator[tuple[Outputs, Outputs]]:
+        """Yield outputs that note in `required` what is read. A failure that follows a missing part is blamed on it."""
         absent: list[str] = []
 
         def noting(fetch: Callable[[str], Tensor | None], keys: dict[str, bool], role: str = "") -> Outputs:
@@ -51,15 +64,15 @@ class Examples:
                 if role and part is None:
                     absent.append(self._why_absent(role, key))
                 elif role and part is not None:
-                    reads.shapes[f"{role}.{key}"] = tuple(part.shape[1:])
+                    required.shapes[f"{role}.{key}"] = tuple(part.shape[1:])
                 return part
 
             return LazyOutputs(read)
 
-        sources = [noting(*pair) for pair in zip(self._model_parts, reads.teacher, strict=True)]
+        sources = [noting(*pair) for pair in zip(self._model_parts, required.teacher, strict=True)]
         teacher = self._teacher
         both = {
-            "student": noting(self._student_part, reads.student, "student"),
+            "student": noting(self._student_part, required.student, "student"),
             "teacher": noting(lambda key: teacher.output(key, sources) if teacher else None, {}, "teacher"),
         }
         try:
@@ -70,12 +83,12 @@ class Examples:
         except UserError:
             raise
         except Exception as error:
-            shapes = ", ".join(f"{key} is {shape}" for key, shape in reads.shapes.items())
+            shapes = ", ".join(f"{key} is {shape}" for key, shape in required.shapes.items())
             why = absent[-1] if absent else f"failed on a trial batch with {type(error).__name__}: {error} ({shapes})"
             raise UserError(why) from error
 
     def _why_absent(self, role: str, key: str) -> str:
-        name = key.removeprefix(FEATURE_PREFIX)
+        name = key.partition(".")[2] or key
         if role == "teacher" and self._teacher is None:
             return f"reads the teacher's {name}, but the recipe has no [teacher]. Add one, or remove this."
         why = (self._teacher if role == "teacher" and self._teacher else self._student).why_missing(key)

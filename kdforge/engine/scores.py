@@ -1,5 +1,7 @@
 """Scores sample by sample, and the interval of a difference between two models'."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,9 @@ from torch import Tensor
 from kdforge.api.evaluator import Observer
 from kdforge.api.outputs import Outputs, Targets
 from kdforge.api.task import Task
+from kdforge.runtime.tensors import concatenated
+
+_RESAMPLES = 1000
 
 
 class Scores(Observer):
@@ -23,42 +28,57 @@ class Scores(Observer):
 
     def of(self, role: str) -> np.ndarray | None:
         """Those of the samples that can be scored, or None if there are none."""
-        scores = torch.cat(self._batches[role] or [torch.zeros(0)]).cpu().double().numpy()
-        scores = scores[~np.isnan(scores)]
-        return scores if len(scores) else None
+        scores = concatenated(self._batches[role] or [torch.zeros(0)]).cpu().double()
+        if scores.is_nested:  # a sample with no entries still counts
+            return scores.to_padded_tensor(math.nan).numpy()
+        scores = scores[~scores.isnan().all(tuple(range(1, scores.ndim)))]
+        return scores.numpy() if len(scores) else None
 
-    def mean(self, role: str) -> float | None:
+    def total(self, role: str) -> float | None:
         scores = self.of(role)
-        return None if scores is None else float(scores.mean())
+        total = math.nan if scores is None else float(self._task.aggregate(scores))
+        return total if math.isfinite(total) else None
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A mean and its 95% interval."""
+    """A mean over the seeds, and its 95% interval."""
 
     mean: float
     low: float
     high: float
 
 
-def paired_difference(ours: np.ndarray, theirs: np.ndarray) -> Difference:
-    """From scores of (seeds, samples), or of (samples,) for a model that no seed changes. Needs two samples.
+def paired_difference(task: Task, scores: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> Difference:
+    """From each seed's scores on the same two or more samples. A model that no seed changes has one entry.
 
     The interval covers both other seeds and other samples: it is that of a two-way analysis of variance with both as
-    random effects. With one seed it can cover only other samples.
+    random effects. With one seed it can cover only other samples. For a score that is no mean, resamples of a paired
+    bootstrap take the samples' place.
     """
     from scipy.special import stdtrit
 
-    gaps = np.atleast_2d(ours - theirs)
-    (seeds, samples), mean = gaps.shape, float(gaps.mean())
-    by_seed, by_sample = gaps.mean(1), gaps.mean(0)
-    squares, freedom = seeds * by_sample.var(ddof=1), samples - 1
+    def gaps_on(rows: np.ndarray | slice) -> np.ndarray:
+        return np.subtract(*([task.aggregate(each[rows]) for each in side] for side in (scores, baseline)))
+
+    by_seed, samples = gaps_on(slice(None)), len(scores[0])
+    if type(task).aggregate is Task.aggregate:
+        gaps, averaged = np.subtract(scores, baseline), samples
+    else:
+        random = np.random.default_rng(0)
+        gaps, averaged = (
+            np.column_stack([gaps_on(random.integers(samples, size=samples)) for _ in range(_RESAMPLES)]),
+            1,
+        )
+        gaps = gaps[:, np.isfinite(gaps).all(0)]
+    seeds, mean = len(by_seed), float(by_seed.mean())
+    variance, freedom = gaps.mean(0).var(ddof=1) / averaged, samples - 1
     if seeds > 1:
-        of_seeds = samples * by_seed.var(ddof=1)
-        residual = np.square(gaps - by_seed[:, None] - by_sample + mean).sum() / ((seeds - 1) * (samples - 1))
-        squares = of_seeds + max(squares - residual, 0)
-        freedom = min(freedom, (seeds - 1) * (squares / of_seeds) ** 2) if of_seeds else freedom
-    reach = float(stdtrit(freedom, 0.975) * np.sqrt(squares / gaps.size))
+        of_seeds = by_seed.var(ddof=1) / seeds
+        residual = (gaps - gaps.mean(0)).var(1, ddof=1).sum() / (seeds - 1) / seeds / averaged
+        variance = of_seeds + max(variance - residual, 0)
+        freedom = min(freedom, (seeds - 1) * (variance / of_seeds) ** 2) if of_seeds else freedom
+    reach = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
     return Difference(mean, mean - reach, mean + reach)
 
 

@@ -1,32 +1,34 @@
 """One optimiser step on one whole batch, however many processes and parts share it.
 
 The losses run on detached copies of the whole batch's outputs. Each process then pushes its own rows of their
-gradient back through the student. With parts, that is gradient caching (Gao et al. 2021).
+gradient back through the student. With parts, that is gradient caching (Gao et al. 2021). A samplewise loss sees only
+the process's own rows, and what no other loss reads is never gathered.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kdforge.api.models import Student
-from kdforge.api.outputs import only
+from kdforge.api.outputs import Keys, Targets, only, present
 from kdforge.engine.batch import Batch
 from kdforge.engine.graphs import Graphs, Seed
+from kdforge.engine.loss_inputs import LossInputs
 from kdforge.engine.objective import Objective
 from kdforge.engine.optimizer import Optimizer
 from kdforge.recipe.schema import Train
 from kdforge.runtime.hardware import Hardware
-from kdforge.teacher.frozen import rows_of
-from kdforge.teacher.outputs import Keys, as_float32, present
+from kdforge.runtime.tensors import as_float32, concatenated, rows_of, values_of
 
 
-class Reading(nn.Module):
+class SelectOutputs(nn.Module):
     """The student as a module that returns just the outputs that are read, which is what DDP needs to see."""
 
     def __init__(self, student: Student, keys: Keys) -> None:
@@ -42,17 +44,12 @@ class Step:
     def __init__(
         self, student: Student, keys: Keys, objective: Objective, settings: Train, hardware: Hardware, seed: int
     ) -> None:
-        self.objective, self._settings, self._hardware, self._seed, self._keys = (
-            objective,
-            settings,
-            hardware,
-            seed,
-            keys,
-        )
+        self.student, self.objective, self.settings, self.hardware = student, objective, settings, hardware
+        self._seed, self._keys = seed, keys
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.optimizer = Optimizer(student, objective, settings, self.scaler.is_enabled())
         self._measuring = False
-        self._plain = Reading(student, keys)
+        self._plain = SelectOutputs(student, keys)
         if settings.compile:
             self._plain.compile(dynamic=False)
         self._shared = hardware.accelerator.prepare_model(self._plain, device_placement=False)
@@ -64,14 +61,14 @@ class Step:
 
     def __call__(self, batch: Batch, step: int, epoch: float, rate: float) -> Tensor:
         """Returns (terms, 3): each term's value, its weighted value, and a number that is finite if its gradient is."""
-        weights, seed = self.objective.weights(epoch), partial(self._hardware.seed, self._seed, step)
+        weights, seed = self.objective.weights(epoch), partial(self.hardware.seed, self._seed, step)
         passes = partial(self._backward, epoch=epoch, weights=weights)
         if self.graphs:
             report = self.graphs.run(passes, (weights, self.objective.ramped(epoch)), batch, seed)
         else:
             report = passes(batch, seed)
-        # Every process has the whole gradient of the losses' own parameters; a copy keeps rounding from parting them.
-        self._hardware.copy_from_main([p.grad for p in self.objective.parameters() if p.grad is not None])
+        if self.hardware.world_size > 1:
+            self._share_loss_gradients()
         self._update(rate)
         return report
 
@@ -82,14 +79,14 @@ class Step:
         """
         self._measuring = True
         with _buffers_restored(self._plain), _buffers_restored(self.objective):
-            report = self._backward(batch, partial(self._hardware.seed, self._seed, step), epoch, weights)
+            report = self._backward(batch, partial(self.hardware.seed, self._seed, step), epoch, weights)
         self._measuring = False
         norms = [p.new_zeros(()) if p.grad is None else p.grad.norm() for p in self._plain.parameters()]
         self.optimizer.inner.zero_grad()
         return report, torch.stack(norms)
 
     def _backward(self, batch: Batch, seed: Seed, epoch: float, weights: Sequence[float]) -> Tensor:
-        hardware, counts = self._hardware, batch.counts
+        hardware, counts = self.hardware, batch.counts
         parts = self._parts(counts)
         if len(parts) == 1:
             local = self._forward(self._shared, batch.inputs, seed, 0)
@@ -98,66 +95,75 @@ class Step:
                 pieces = [
                     self._forward(self._plain, rows_of(batch.inputs, part), seed, n) for n, part in enumerate(parts)
                 ]
-            local = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+            local = {key: concatenated([piece[key] for piece in pieces]) for key in pieces[0]}
 
-        whole = {
-            key: hardware.gather(part, counts).requires_grad_(part.is_floating_point()) for key, part in local.items()
-        }
-        report = self._losses_backward(whole, batch, seed, epoch, weights)
-
-        # DDP averages over the processes, but their rows' gradients should add up.
-        mine = slice(sum(counts[: hardware.rank]), sum(counts[: hardware.rank + 1]))
-        gradients = {
-            key: (torch.zeros_like(part) if part.grad is None else part.grad)[mine] * hardware.world_size
-            for key, part in whole.items()
-            if part.requires_grad
-        }
+        leaves = LossInputs(local, counts, hardware)
+        report = self._losses_backward(leaves, batch, seed, epoch, weights)
+        gradients = leaves.own_gradients()
         for number, part in enumerate(parts):
             last = number == len(parts) - 1
             with nullcontext() if last else hardware.accelerator.no_sync(self._shared):
                 if len(parts) > 1:
                     local = self._forward(self._shared, rows_of(batch.inputs, part), seed, number)
                 keys = [key for key in gradients if local[key].requires_grad]
-                torch.autograd.backward([local[key] for key in keys], [gradients[key][part] for key in keys])
+                own = [values_of(rows_of(gradients[key], part)) for key in keys]
+                torch.autograd.backward([values_of(local[key]) for key in keys], own)
         return report
 
     def _parts(self, counts: Sequence[int]) -> list[slice]:
         """Equally many in every process, since they meet in synchronised batch norms."""
-        count = min(math.ceil(max(counts) / (self._settings.micro_batch or max(counts))), min(counts))
-        mine = counts[self._hardware.rank]
+        count = min(math.ceil(max(counts) / (self.settings.micro_batch or max(counts))), min(counts))
+        mine = counts[self.hardware.rank]
         return [slice(*ends) for ends in pairwise(mine * number // count for number in range(count + 1))]
 
     def _forward(self, model: nn.Module, inputs: Any, seed: Seed, part: int) -> dict[str, Tensor]:
-        seed(self._hardware.rank, part)
+        seed(self.hardware.rank, part)
         # Unscaled gradients underflow in fp16, and scaled ones may overflow.
-        with self._hardware.autocast(not (self._measuring and self.scaler.is_enabled())):
+        with self.hardware.autocast(not (self._measuring and self.scaler.is_enabled())):
             return model(inputs)
 
     def _losses_backward(
-        self, whole: dict[str, Tensor], batch: Batch, seed: Seed, epoch: float, weights: Sequence[float]
+        self, leaves: LossInputs, batch: Batch, seed: Seed, epoch: float, weights: Sequence[float]
     ) -> Tensor:
         seed("losses")
-        student = only(dict.fromkeys(self._keys) | whole, "student")
-        rows = []
-        values = self.objective.unweighted(student, batch.teacher, batch.targets, epoch)
-        for weight, value in zip(weights, values, strict=True):
+        hardware, rows = self.hardware, []
+        whole = own = only(self._keys, leaves.whole, "student"), batch.teacher, batch.targets
+        is_shared = hardware.world_size > 1 and any(self.objective.samplewise)
+        if is_shared and batch.own_teacher is not None:
+            targets = Targets(**rows_of(vars(batch.targets), leaves.own_rows))
+            own = only(self._keys, leaves.own, "student"), batch.own_teacher, targets
+        values = self.objective.unweighted(whole, own, epoch)
+        for weight, value, is_samplewise in zip(weights, values, self.objective.samplewise, strict=True):
+            if is_shared and is_samplewise:
+                value = value * (batch.counts[hardware.rank] / sum(batch.counts))
             if weight and value.requires_grad:
                 (weight * value if self._measuring else self.scaler.scale(weight * value)).backward()
-            value = value.detach().float()
-            gradient = sum(
-                (part.grad.sum() for part in whole.values() if part.grad is not None), torch.zeros_like(value)
+            value = (
+                value.detach().float() * (is_samplewise or hardware.is_main) if is_shared else value.detach().float()
             )
-            rows.append(torch.stack([value, weight * value, gradient]))
-        return torch.stack(rows)
+            rows.append(torch.stack([value, weight * value, sum(leaves.gradient_sums(), torch.zeros_like(value))]))
+        report = torch.stack(rows)
+        hardware.all_reduce_sum([report] * is_shared)
+        return report
+
+    def _share_loss_gradients(self) -> None:
+        """Each process has its share of a samplewise loss's. It has all of the others, but rounding may part them."""
+        hardware, (shared, whole) = self.hardware, map(self.objective.parameters_of, (True, False))
+        if shared:
+            shared = list(compress(shared, hardware.all_reduce_max(np.array([p.grad is not None for p in shared]))))
+        for parameter in shared:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            hardware.all_reduce_sum([parameter.grad])
+        hardware.copy_from_main([parameter.grad for parameter in whole if parameter.grad is not None])
 
     def _update(self, rate: float) -> None:
         optimizer = self.optimizer
         if all(parameter.grad is None for parameter in optimizer.parameters):
             return
         optimizer.set_rate(rate)
-        if self._settings.clip:
+        if self.settings.clip:
             self.scaler.unscale_(optimizer.inner)
-            nn.utils.clip_grad_norm_(optimizer.parameters, self._settings.clip, foreach=True)
+            nn.utils.clip_grad_norm_(optimizer.parameters, self.settings.clip, foreach=True)
         self.scaler.step(optimizer.inner)
         self.scaler.update()
         optimizer.inner.zero_grad()

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -196,6 +196,10 @@ class Recipe:
         stages = ([*(term.part for term in stage.terms), *stage.transforms.values()] for stage in self.stages)
         every = [self.task, self.data, self.teacher, self.student, *(part for stage in stages for part in stage)]
         return [part for part in every if part]
+
+    def training_only(self, stage: Stage) -> Recipe:
+        """For a run inside another, which has this one stage and shows nothing but its progress."""
+        return replace(self, stages=[stage], evaluators={}, report=False, trackers=(), calibrate=False)
 
     def to_table(self) -> Table:
         """The recipe with every default and absolute paths, which resolves to itself."""

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
+PathLike = str | os.PathLike[str]
+
 
 def cache_folder() -> Path:
     """Where kdforge keeps what it can compute again."""

@@ -16,14 +16,13 @@ from accelerate.utils import (
     InitProcessGroupKwargs,
     check_cuda_p2p_ib_support,
     parse_flag_from_env,
-    send_to_device,
 )
 from torch import Tensor
 
-from kdforge.api.outputs import LazyOutputs, Outputs, Targets
 from kdforge.runtime import devices
 from kdforge.runtime.errors import RunError, UserError
 from kdforge.runtime.files import digest
+from kdforge.runtime.tensors import jagged, lengths_of, values_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATIENCE = timedelta(hours=12)  # the others wait while the first process scans a large data set
@@ -95,18 +94,8 @@ class Hardware:
 
     def place(self, tensor: Tensor) -> Tensor:
         """To the device without waiting for it, which takes pinned memory."""
-        is_pinned = tensor.is_cpu and self.device.type == "cuda"
+        is_pinned = tensor.is_cpu and self.device.type == "cuda" and not tensor.is_nested
         return (tensor.pin_memory() if is_pinned else tensor).to(self.device, non_blocking=is_pinned)
-
-    def to_observe(self, student: Outputs, teacher: Outputs, targets: Targets) -> tuple[Outputs, Outputs, Targets]:
-        """Evaluators sum in float64, which Apple's GPUs lack."""
-        if self.device.type != "mps":
-            return student, teacher, targets
-
-        def on_cpu(outputs: Outputs) -> Outputs:
-            return LazyOutputs(lambda key: send_to_device(outputs.get(key), "cpu"))
-
-        return on_cpu(student), on_cpu(teacher), Targets(**send_to_device(vars(targets), "cpu"))
 
     def share_of(self, rows: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """This process's rows, and every process's count. One with none gets a filler row, which `gather` drops."""
@@ -117,10 +106,18 @@ class Hardware:
         """Every process's rows in order, with no gradient."""
         if self.world_size == 1:
             return tensor.detach()
+        if tensor.is_nested:
+            lengths = self.gather(lengths_of(tensor), counts)
+            totals = [int(share.sum()) for share in lengths.split(list(counts))]
+            return jagged(self.gather(values_of(tensor), totals), lengths)
         padded = tensor.new_zeros(max(counts), *tensor.shape[1:])
         padded[: counts[self.rank]] = tensor.detach()[: counts[self.rank]]
         shares = self.accelerator.gather(padded).chunk(self.world_size)
         return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
+
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
+            tensor.copy_(self.accelerator.reduce(tensor.contiguous(), "sum"))
 
     def all_reduce_max(self, values: np.ndarray) -> np.ndarray:
         """The elementwise maximum over the processes."""

@@ -5,31 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from kdforge.api.models import Model
 from kdforge.runtime.files import digest
 from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.tensors import concatenated, count_of, rows_of
 from kdforge.teacher.identity import Hashes, outputs_key
 
 _CPU_CHUNK_NUMBERS = 1_300_000  # of input; larger chunks fall out of the cache
 
 
-def rows_of(inputs: Any, rows: slice) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor[rows], inputs)
-
-
-def count_of(inputs: Any) -> int:
-    return len(tree_leaves(inputs)[0])
-
-
 class FrozenModel:
     """A model in evaluation mode whose outputs are rounded to the store's type, stored or not."""
 
-    def __init__(self, model: Model, hardware: Hardware, code: Hashes) -> None:
+    def __init__(self, model: Model, hardware: Hardware, code: Hashes, micro_batch: int | None) -> None:
         self.model = model.to(hardware.device).eval().requires_grad_(False)
         self.block = 32 if hardware.device.type == "cpu" else 128
-        self.most_at_once = self.block
+        self.most_at_once = min(self.block, micro_batch or self.block)
         self.code, self._hardware = code, hardware
         self._fingerprint = ""
 
@@ -53,7 +46,7 @@ class FrozenModel:
             for start in range(0, count, size):
                 outputs = self.model(rows_of(inputs, slice(start, start + size)), keys)
                 chunks.append({key: self._rounded(key, part) for key in keys if (part := outputs.get(key)) is not None})
-        return {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
+        return {key: concatenated([chunk[key] for chunk in chunks]) for key in chunks[0]}
 
     def _rounded(self, key: str, part: Tensor) -> Tensor:
         dtype = torch.float32 if key in self.model.unrounded else self._hardware.dtype

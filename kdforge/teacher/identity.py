@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from kdforge.api.models import Model
 from kdforge.runtime.files import digest
-from kdforge.teacher.store import bytes_of
+from kdforge.runtime.tensors import bytes_of
 from kdforge.user_code.importer import code_of_module
 from kdforge.user_code.sources import Code, Modules, is_builtin, is_library, root_on_path, with_imports
 

@@ -1,102 +1,182 @@
-"""Teacher outputs on disk: a folder for each model and split, and in it a file for each output and view."""
+"""A teacher's outputs on disk: a folder for each model and way of making views, and in it one for each output and view.
+
+Each sample is found by its own key, so data that has grown costs the teacher only what is new.
+"""
 
 import json
 import math
-import os
-import zlib
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
+from kdforge.api.data import Split
+from kdforge.data.loader import Loader, Request, first_sample
+from kdforge.data.order import in_chunks
+from kdforge.runtime.console import Console, Meter
+from kdforge.runtime.errors import RunError
 from kdforge.runtime.files import digest, replacing
+from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.shards import Shards
+from kdforge.runtime.tensors import bytes_of, jagged, values_of
+from kdforge.teacher.frozen import FrozenModel
 
-_CHECKSUM = np.dtype("<u8")
+_SPARE_DISK_BYTES = 1e9  # left for checkpoints
+_SHARD_ROUNDS, _SHARD_BYTES = 16, 2**28  # the most that wait to be written
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of one sample's output, and the type that it is stored in."""
+    """The shape of one sample's output, and the type that it is stored in. A jagged one's length is just an example."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_jagged: bool
 
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-class Shelf:
-    """One output of one view: a checksum for each block of rows, and then the rows, memory-mapped.
-
-    A block counts only while its checksum matches, so a killed fill or a damaged file just leaves blocks to compute.
-    """
-
-    def __init__(self, path: Path, layout: Layout, rows: int, block: int) -> None:
-        self.layout, self.block = layout, block
-        self._salt = zlib.crc32(f"{path.parent.name}/{path.name}".encode())
-        blocks = math.ceil(rows / block)
-        self._start = blocks * _CHECKSUM.itemsize
-        size = self._start + rows * layout.row_bytes
-        self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
-        if os.fstat(self._file.fileno()).st_size != size:
-            self._file.truncate(size)
-        mapped = np.asarray(np.memmap(self._file, np.uint8, "r"))
-        self.checksums = mapped[: self._start].view(_CHECKSUM)
-        self._rows = mapped[self._start :].reshape(rows, layout.row_bytes)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def has(self, block: int) -> bool:
-        stored = int(self.checksums[block])
-        return stored != 0 and stored == self._checksum(block, self._rows[block * self.block :][: self.block].data)
-
-    def _checksum(self, block: int, rows: memoryview) -> int:
-        return 1 << 32 | zlib.crc32(rows, self._salt ^ block)
-
-    def write(self, block: int, values: Tensor) -> None:
-        """Under the entry's lock."""
-        if self.has(block):  # another run wrote it and may be reading it
-            return
-        rows = bytes_of(values.to(self.layout.dtype))
-        # Written through the file: on a full disk, writing to the map would kill the process.
-        self._file.seek(self._start + block * self.block * self.layout.row_bytes)
-        self._file.write(rows)
-        self._file.seek(block * _CHECKSUM.itemsize)
-        self._file.write(np.array(self._checksum(block, rows), _CHECKSUM).tobytes())
-        self._file.flush()
-
-    def read(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._rows[rows]).view(self.layout.dtype).view(len(rows), *self.layout.shape)
+    def decoded(self, samples: list[np.ndarray]) -> Tensor:
+        sizes = [len(sample) // self.dtype.itemsize for sample in samples]
+        values = torch.empty(sum(sizes), dtype=self.dtype)
+        np.concatenate(samples, out=values.view(torch.uint8).numpy())
+        if not self.is_jagged:
+            return values.view(len(samples), *self.shape)
+        return jagged(values.view(-1, *self.shape[1:]), torch.tensor(sizes) // math.prod(self.shape[1:]))
 
 
 @dataclass(frozen=True)
-class Entry:
-    """All that is stored for one model on one split."""
+class CachedOutput:
+    """One output of one view. `places` has each row's place in the shards, or -1."""
 
-    folder: Path
-    model: str
-    rows: int
-    block: int
+    layout: Layout
+    shards: Shards
+    places: np.ndarray
 
-    def path(self, key: str, view: int) -> Path:
-        return self.folder / f"view{view}-{digest(key)[:12]}.bin"
+    def read(self, rows: np.ndarray) -> Tensor:
+        return self.layout.decoded(list(map(self.shards.at, self.places[rows].tolist())))
 
-    def lock(self) -> FileLock:
-        return FileLock(self.folder / ".lock")
 
-    def shelf(self, key: str, view: int, layout: Layout) -> Shelf:
-        about = self.folder / "about.json"
-        if not about.exists():
-            with replacing(about) as draft:
-                draft.write_text(json.dumps({"model": self.model, "samples": self.rows}))
-        about.touch()  # its time is the entry's last use
-        return Shelf(self.path(key, view), layout, self.rows, self.block)
+CachedView = dict[str, CachedOutput]
+
+
+@dataclass
+class OutputCache:
+    """The outputs that `keys` names, of one model on one split."""
+
+    frozen: FrozenModel
+    split: Split
+    keys: list[str]
+    root: Path
+    hardware: Hardware
+    _checked: dict[Path, set[Path]] = field(default_factory=dict)
+    _complete: set[Path] = field(default_factory=set)
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.root / digest(self.frozen.fingerprint, self.split.cache_keys(0)[0])
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """From one of this split's own samples: another split's may have another shape."""
+        if not self.keys:
+            return {}
+        parts = self.frozen(first_sample(self.split, self.frozen.model.input_form, self.hardware.device), self.keys)
+        return {key: Layout(tuple(part.unbind()[0].shape), part.dtype, part.is_nested) for key, part in parts.items()}
+
+    @property
+    def view_bytes(self) -> int:
+        return len(self.split) * sum(layout.row_bytes for layout in self.layouts.values())
+
+    def lacking_bytes(self, view: int) -> int:
+        return sum(output.layout.row_bytes * int((output.places < 0).sum()) for output in self.open(view).values())
+
+    def open(self, view: int) -> CachedView:
+        return {key: self._open(key, view) for key in self.keys}
+
+    def _open(self, key: str, view: int) -> CachedOutput:
+        """Each shard that holds one of the rows is read through once a run. Those of other data sets are not."""
+        folder = self._folder_of(key, view)
+        paths, checked = Shards.paths_in(folder), self._checked.setdefault(folder, set())
+        shards = Shards(checked if folder in self._complete and checked <= paths else paths)
+        places = shards.places(self.split.cache_keys(view)[1]) if paths else np.full(len(self.split), -1)
+        needed = shards.paths_at(places)
+        checked.update(list(filter(Shards.check, needed - checked)))
+        if not needed <= checked:
+            return self._open(key, view)
+        (self._complete.add if places.min() >= 0 else self._complete.discard)(folder)
+        return CachedOutput(self.layouts[key], shards, places)
+
+    def _folder_of(self, key: str, view: int) -> Path:
+        return self.folder / f"view{view}-{digest(key)[:12]}"
+
+    def missing(self, cached: CachedView) -> np.ndarray:
+        """For each row, whether some machine lacks it."""
+        return self.hardware.all_reduce_max(np.any([output.places < 0 for output in cached.values()], 0))
+
+    def ensure(
+        self, views: Iterable[int], loader: Loader, console: Console, title: str, rows: np.ndarray | None = None
+    ) -> None:
+        """Compute and store whatever these views lack, of these rows or of all."""
+        with replacing(self.folder / "about.json") as draft:  # its time is the entry's last use
+            draft.write_text(json.dumps({"model": self.frozen.model.name, "samples": len(self.split)}))
+        gaps = {view: np.flatnonzero(self.missing(self.open(view))) for view in views}
+        gaps = {view: gap if rows is None else np.intersect1d(gap, rows) for view, gap in gaps.items()}
+        if total := sum(map(len, gaps.values())):
+            with console.progress(title, total) as meter:
+                for view, gap in gaps.items():
+                    self._fill(view, gap, loader, meter)
+
+    def _fill(self, view: int, rows: np.ndarray, loader: Loader, meter: Meter) -> None:
+        """The processes share each round. One on each machine writes all of it, as they need not share a disk."""
+        hardware, specs, cached = self.hardware, [self.frozen.model.input_form], self.open(view)
+        rounds = in_chunks(rows, self.frozen.block * hardware.world_size)
+        round_bytes = self.view_bytes / len(self.split) * self.frozen.block * hardware.world_size
+        at_once = int(np.clip(_SHARD_BYTES // max(round_bytes, 1), 1, _SHARD_ROUNDS))
+        loaded = loader.load([Request(hardware.share_of(each)[0], view, specs) for each in rounds])
+        computed: list[tuple[np.ndarray, dict[str, Tensor]]] = []
+        try:
+            for each, (inputs,) in zip(rounds, loaded, strict=True):
+                parts, counts = self.frozen(inputs, self.keys), hardware.share_of(each)[1]
+                computed.append((each, {key: hardware.gather(part, counts) for key, part in parts.items()}))
+                if len(computed) == at_once:
+                    due, computed = computed, []
+                    self._write(view, cached, due)
+                meter.advance(len(each))
+        finally:  # an interrupted fill keeps what it has done
+            self._write(view, cached, computed)
+        hardware.wait_for_all()
+
+    def _write(self, view: int, cached: CachedView, computed: list[tuple[np.ndarray, dict[str, Tensor]]]) -> None:
+        """Several rounds at once, since each call waits for the device and the disk."""
+        for key in self.keys:
+            if not all(values_of(parts[key]).isfinite().all() for _, parts in computed):
+                advice = 'Check its weights, or set train.precision = "fp32".'
+                raise RunError(f"the teacher's {key} is not finite. {advice}")
+        if not (self.hardware.is_local_main and computed):
+            return
+        rows, sample_keys = np.concatenate([rows for rows, _ in computed]), self.split.cache_keys(view)[1]
+        for key, output in cached.items():
+            samples = [sample for _, parts in computed for sample in parts[key].to("cpu", output.layout.dtype).unbind()]
+            new = np.flatnonzero(output.places[rows] < 0)
+            arrays = [np.asarray(bytes_of(samples[number])) for number in new]
+            Shards.write(self._folder_of(key, view), sample_keys[rows[new]].tobytes(), arrays)
+
+
+def why_not_stored(caches: Sequence[OutputCache], views: Sequence[int], budget_gb: float) -> str:
+    """Empty if these views fit the budget and the disk."""
+    needed = sum(cache.view_bytes for cache in caches) * len(views)
+    if needed > budget_gb * 1e9:
+        return f"its outputs would take {needed / 1e9:.3g} GB, and teacher.cache_gb is {budget_gb:g}"
+    if new := sum(cache.lacking_bytes(view) for cache in caches for view in views):
+        root = caches[0].root
+        root.mkdir(parents=True, exist_ok=True)
+        if new + min(new, _SPARE_DISK_BYTES) > shutil.disk_usage(root).free:
+            return f"its outputs would take {new / 1e9:.3g} GB more, which would fill the disk at {root}"
+    return ""

@@ -1,130 +1,156 @@
-"""Short runs before the real one, which find a teacher with no lead, and the terms that are no use then."""
+"""Short runs before the real one, which find a teacher that is no better than the student alone, and act on that."""
 
 import tempfile
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kdforge.api.models import ModelContext
+from kdforge.api.outputs import present
 from kdforge.artifacts.folder import RunFolder
+from kdforge.artifacts.provenance import Provenance
+from kdforge.artifacts.report.run_report import reporters_of
 from kdforge.data.unseen import withhold
+from kdforge.engine.checkpoints import Checkpoints
+from kdforge.engine.dry_run import build_objective, dry_run
 from kdforge.engine.evaluation import Evaluation
 from kdforge.engine.loop import train
-from kdforge.engine.plan import Job
+from kdforge.engine.parts import Parts
+from kdforge.engine.plan import Plan
+from kdforge.engine.required_outputs import Examples
 from kdforge.engine.scores import Scores, paired_difference, shown
+from kdforge.recipe.load import supervised_term
 from kdforge.recipe.schema import Stage, Term
-from kdforge.teacher.outputs import present
-from kdforge.workflows.baseline import labels_term, with_terms
-from kdforge.workflows.fit_teacher import Adaptation
+from kdforge.teacher.outputs import TeacherOutputs
+from kdforge.workflows.baseline import with_terms
+from kdforge.workflows.build import model_context
+from kdforge.workflows.fit_teacher import TeacherFitting
 
 _WITHHELD_SHARE, _MOST_REFITTED = 0.2, 20_000
 
 
-def audition(job: Job) -> dict[str, Any]:
-    """The scores, the terms to drop, and both in words. Empty if it isn't asked for, or there are too few labels."""
-    recipe, hardware, labelled = job.recipe, job.hardware, np.flatnonzero(job.split.labelled)
-    if not (job.teacher and recipe.teacher and recipe.teaching.audition):
-        return {}
-    optional = optional_terms(job)
-    # If it will choose, it may not look at the samples that the run reports on.
-    rows = withhold(job.split, _WITHHELD_SHARE) if optional else labelled[:0]
-    if len(labelled) - len(rows) < max(2, hardware.world_size):
-        return {}
-    job = replace(
-        job, withheld=rows, teacher=job.teacher.unaware_of(rows, Adaptation(job)) if optional else job.teacher
-    )
-
-    steps, scores = _short_run(job, [], "The student alone")
-    alone, teacher = hardware.on_main(lambda: (scores.of("student"), scores.of("teacher")))
-    if alone is None or teacher is None:
-        return {}
-    record: dict[str, Any] = {"steps": steps, "student": float(alone.mean()), "teacher": float(teacher.mean())}
-    figures = f"{shown(job.task, teacher.mean())} against {shown(job.task, alone.mean())} after {steps:,} steps"
-    figures += f", on {len(rows):,} withheld training samples" if optional else ""
-    if teacher.mean() > alone.mean():
-        finding = f"The teacher is ahead of a short run of the student alone ({figures})."
-        job.console.note(finding)
-        return record | {"finding": finding}
-    action = f": {job.task.weak_teacher_advice(recipe.teacher.to_table())}"
-    if optional:
-        job.console.note(f"The teacher has no lead ({figures}), so each of its terms gets a trial.")
-        record |= _try_each(job, optional, alone)
-        action = f", so {_in_words(record['dropped'], [name for name in optional if name not in record['dropped']])}"
-    finding = f"The teacher is no better than the student alone ({figures}){action}."
-    job.console.warn(finding)
-    return record | {"finding": finding}
-
-
-def after_audition(job: Job, record: dict[str, Any]) -> Job:
-    """The job without the dropped terms, for as many steps. Views repeat only for a teacher's sake."""
+def auditioned(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder) -> tuple[Plan, dict[str, Any]]:
+    """The plan without the terms that were dropped, for as many steps, and the audition's record."""
+    context = model_context(parts.data, parts.hardware, parts.console, provenance)
+    record = folder.read("audition.json") or _audition(parts, plan, context)
+    if record:
+        record.pop("format", None)
+        folder.write("audition.json", record)
     if not (dropped := record.get("dropped")):
-        return job
+        return plan, record
 
     def without_dropped(stage: Stage) -> Stage:
         terms = [term for term in stage.terms if not (term.is_optional and term.name in dropped)]
-        return with_terms(job, stage, terms or [labels_term(job)])
+        return with_terms(plan, stage, terms or [supervised_term(plan.recipe, parts.task.baseline_options())])
 
-    recipe = replace(job.recipe, stages=list(map(without_dropped, job.recipe.stages)))
-    is_taught = any(_reads_teacher(job, stage, term) for stage in recipe.stages for term in stage.terms)
-    return job.following(recipe if is_taught else replace(recipe, views=None))
+    recipe = replace(plan.recipe, stages=list(map(without_dropped, plan.recipe.stages)))
+    if not any(_reads_teacher(parts, stage, term) for stage in recipe.stages for term in stage.terms):
+        recipe = replace(recipe, views=None)  # views repeat only for a teacher's sake
+    return dry_run(recipe, parts, plan.split, plan.withheld, reporters_of(recipe, parts.task, parts.data)), record
 
 
-def optional_terms(job: Job) -> dict[str, Term]:
+def optional_terms(parts: Parts, plan: Plan) -> dict[str, Term]:
     """Those that the teacher could do harm through, and that the recipe doesn't insist on."""
-    terms = ((stage, term) for stage in job.recipe.stages for term in stage.terms)
-    return {term.name: term for stage, term in terms if term.is_optional and _reads_teacher(job, stage, term)}
+    terms = ((stage, term) for stage in plan.recipe.stages for term in stage.terms)
+    return {term.name: term for stage, term in terms if term.is_optional and _reads_teacher(parts, stage, term)}
 
 
-def _reads_teacher(job: Job, stage: Stage, term: Term) -> bool:
-    examples, targets = job.examples(job.split)
-    return any(map(present, job.objective(replace(stage, terms=[term]), examples, targets)[1].teacher))
+def _reads_teacher(parts: Parts, stage: Stage, term: Term) -> bool:
+    _, required = build_objective(replace(stage, terms=[term]), Examples(parts, parts.data.train), 1, tries=True)
+    return any(map(present, required.teacher))
 
 
-def _try_each(job: Job, terms: dict[str, Term], alone: np.ndarray) -> dict[str, Any]:
-    """A weak teacher speeds up the first steps and holds back the last, so only a measurable gain keeps a term."""
-    epochs, own_epochs = job.length(_short_stage(job, list(terms.values())))[0], job.length(job.recipe.stages[0])[0]
-    if views := job.recipe.views:  # a trial repeats each view about as often as the run would
-        job = replace(job, recipe=replace(job.recipe, views=max(1, round(views * epochs / own_epochs))))
-    job.feed(job.split, job.stage_reads[0]).store(  # in one pass for all the terms
-        job.views_to_store(0, epochs), job.recipe.teaching.cache_gb, job.loader(job.split), "Teacher for the trials"
-    )
-    gains = {}
-    for name, term in terms.items():
-        _, scores = _short_run(job, [term], f"Trying {name}")
-        taught: Any = job.hardware.on_main(partial(scores.of, "student"))
-        gains[name] = paired_difference(taught, alone)
-    return {
-        "gains": {name: gain.mean for name, gain in gains.items()},
-        "dropped": [name for name, gain in gains.items() if gain.low <= 0],
-    }
+def _audition(parts: Parts, plan: Plan, context: ModelContext) -> dict[str, Any]:
+    """The scores, the terms to drop, and both in words. Empty if it isn't asked for, or there are too few labels."""
+    recipe, task, console, plugin = plan.recipe, parts.task, parts.console, parts.teacher.plugin
+    if not (plugin and recipe.teacher and recipe.teaching.audition):
+        return {}
+    optional = optional_terms(parts, plan)
+    # If it will choose, it may not look at the samples that the run reports on.
+    rows = withhold(plan.split, _WITHHELD_SHARE) if optional else plan.withheld[:0]
+    if plan.split.labelled.sum() - len(rows) < max(2, parts.hardware.world_size):
+        return {}
+    if optional:
+        unaware = plugin.unaware_of(rows, TeacherFitting(parts, plan))
+        parts = replace(parts, teacher=replace(parts.teacher, plugin=unaware))
+    trials = _ShortRuns(parts, replace(plan, withheld=rows), context)
+
+    steps, scores = trials.run([], "The student alone")
+    alone, taught = parts.hardware.on_main(lambda: (scores.of("student"), scores.of("teacher")))
+    if alone is None or taught is None:
+        return {}
+    student, teacher = float(task.aggregate(alone)), float(task.aggregate(taught))
+    record: dict[str, Any] = {"steps": steps, "student": student, "teacher": teacher}
+    figures = f"{shown(task, teacher)} against {shown(task, student)} after {steps:,} steps"
+    figures += f", on {len(rows):,} withheld training samples" if optional else ""
+    if teacher > student:
+        finding = f"The teacher is ahead of a short run of the student alone ({figures})."
+        console.note(finding)
+        return record | {"finding": finding}
+    action = f": {task.weak_teacher_advice(recipe.teacher.to_table())}"
+    if optional:
+        console.note(f"The teacher has no lead ({figures}), so each of its terms gets a trial.")
+        record |= trials.try_each(optional, alone)
+        action = f", so {_in_words(record['dropped'], [name for name in optional if name not in record['dropped']])}"
+    finding = f"The teacher is no better than the student alone ({figures}){action}."
+    console.warn(finding)
+    return record | {"finding": finding}
 
 
-def _short_stage(job: Job, terms: list[Term]) -> Stage:
-    stage = with_terms(job, job.recipe.stages[0], [labels_term(job), *terms], job.recipe.teaching.audition)
-    return replace(stage, train=replace(stage.train, select=None, patience=None, freeze=()), transforms={})
+@dataclass(frozen=True)
+class _ShortRuns:
+    """They are scored on the plan's withheld rows, or on the validation set if there are none."""
 
+    parts: Parts
+    plan: Plan
+    context: ModelContext
 
-def _short_run(job: Job, terms: list[Term], title: str) -> tuple[int, Scores]:
-    """A new student, trained on the labels and these terms. Returns its steps, and its scores and the teacher's."""
-    hardware, stage = job.hardware, _short_stage(job, terms)
-    hardware.seed(job.recipe.seed, "student")
-    student = job.recipe.student.build(job.model_context()).to(hardware.device)
-    silent = replace(job.recipe, stages=[stage], evaluators={}, report=False, trackers=(), calibrate=False)
-    trial = job.following(silent if terms else replace(silent, views=None), student=student)
-    with (
-        tempfile.TemporaryDirectory(prefix="kdforge-") as scratch,
-        RunFolder.claim(Path(scratch), hardware, False) as folder,
-    ):
-        train(trial, folder, title)
-    if len(job.withheld):
-        learned = np.setdiff1d(np.flatnonzero(job.split.labelled), job.withheld)
-        student.refit_head(job.split.unmixed(), np.random.default_rng(0).permutation(learned)[:_MOST_REFITTED])
-    scores = Scores(job.task)
-    evaluation = Evaluation(trial, job.split.unmixed(), job.withheld) if len(job.withheld) else Evaluation(trial)
-    evaluation(observers=[scores])
-    return trial.length(stage)[1], scores
+    def try_each(self, terms: dict[str, Term], alone: np.ndarray) -> dict[str, Any]:
+        """A weak teacher speeds up the first steps and holds back the last, so only a measurable gain keeps a term."""
+        parts, plan, recipe = self.parts, self.plan, self.plan.recipe
+        epochs, own = (plan.schedule(stage).epochs for stage in (self._stage(list(terms.values())), recipe.stages[0]))
+        if recipe.views:  # a trial repeats each view about as often as the run would
+            plan = replace(plan, recipe=replace(recipe, views=max(1, round(recipe.views * epochs / own))))
+        outputs = TeacherOutputs(parts.teacher, plan.split, plan.stage_outputs[0].teacher, parts.loaders, parts.console)
+        outputs.store(plan.views_to_store(0, epochs), "Teacher for the trials")  # in one pass for all the terms
+        gains = {}
+        for name, term in terms.items():
+            _, scores = replace(self, plan=plan).run([term], f"Trying {name}")
+            taught: Any = parts.hardware.on_main(partial(scores.of, "student"))
+            gains[name] = paired_difference(parts.task, [taught], [alone])
+        return {
+            "gains": {name: gain.mean for name, gain in gains.items()},
+            "dropped": [name for name, gain in gains.items() if gain.low <= 0],
+        }
+
+    def run(self, terms: list[Term], title: str) -> tuple[int, Scores]:
+        """A new student, trained on the labels and these terms. Returns its steps, and its scores and the teacher's."""
+        hardware, split, withheld, stage = self.parts.hardware, self.plan.split, self.plan.withheld, self._stage(terms)
+        recipe = replace(self.plan.recipe.training_only(stage), views=self.plan.recipe.views if terms else None)
+        hardware.seed(recipe.seed, "student")
+        parts = replace(self.parts, student=recipe.student.build(self.context).to(hardware.device))
+        plan, scores = dry_run(recipe, parts, split, withheld), Scores(parts.task)
+        with (
+            tempfile.TemporaryDirectory(prefix="kdforge-") as scratch,
+            closing(Checkpoints(Path(scratch), hardware)) as checkpoints,
+        ):
+            train(parts, plan, checkpoints, title)
+        if len(withheld):
+            learned = np.setdiff1d(np.flatnonzero(split.labelled), withheld)
+            parts.student.refit_head(split.unmixed(), np.random.default_rng(0).permutation(learned)[:_MOST_REFITTED])
+        evaluation = Evaluation(parts, plan, split.unmixed(), withheld) if len(withheld) else Evaluation(parts, plan)
+        evaluation(observers=[scores])
+        return plan.schedule(stage).steps, scores
+
+    def _stage(self, terms: list[Term]) -> Stage:
+        recipe = self.plan.recipe
+        labels = supervised_term(recipe, self.parts.task.baseline_options())
+        stage = with_terms(self.plan, recipe.stages[0], [labels, *terms], recipe.teaching.audition)
+        return replace(stage, train=replace(stage.train, select=None, patience=None, freeze=()), transforms={})
 
 
 def _in_words(dropped: list[str], kept: list[str]) -> str:

@@ -4,40 +4,37 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from kdforge.api.task import Task
 from kdforge.artifacts.trained import students_named_in
-from kdforge.engine.plan import Job
+from kdforge.engine.plan import Plan
 from kdforge.recipe.load import supervised_term
 from kdforge.recipe.schema import Stage, Table, Term
 
 _MOST_RATES = 5
 
 
-def baseline_tables(job: Job) -> list[Table]:
+def baseline_tables(plan: Plan, task: Task) -> list[Table]:
     """One for each augmentation that the baseline may choose."""
-    stages = [stage_alone(job, stage) for stage in job.recipe.stages]
-    tables = replace(job.recipe, views=None, teacher=None, stages=stages, export=None).to_table()
+    recipe = plan.recipe
+    stages = [_stage_alone(plan, task, stage) for stage in recipe.stages]
+    tables = replace(recipe, views=None, teacher=None, stages=stages, export=None).to_table()
     # What an earlier run's teacher trained on decides the holdout, which must be the same without it.
-    tables["trained_before"] += map(str, students_named_in({"teacher": job.recipe.to_table().get("teacher")}))
-    tables["evaluator"] = {name: {} for name in job.task.evaluators}
-    return [tables | {"augment": augment} for augment in job.task.baseline_augmentations(tables["augment"])]
+    tables["trained_before"] += map(str, students_named_in({"teacher": recipe.to_table().get("teacher")}))
+    tables["evaluator"] = {name: {} for name in task.evaluators}
+    return [tables | {"augment": augment} for augment in task.baseline_augmentations(tables["augment"])]
 
 
-def stage_alone(job: Job, stage: Stage) -> Stage:
-    alone = with_terms(job, stage, [labels_term(job)])
-    select = stage.train.select and f"student.{job.task.score}"
+def _stage_alone(plan: Plan, task: Task, stage: Stage) -> Stage:
+    alone = with_terms(plan, stage, [supervised_term(plan.recipe, task.baseline_options())])
+    select = stage.train.select and f"student.{task.score}"
     return replace(alone, train=replace(alone.train, select=select, patience=None))
 
 
-def labels_term(job: Job) -> Term:
-    return supervised_term(job.recipe, job.task.baseline_options())
-
-
-def with_terms(job: Job, stage: Stage, terms: list[Term], steps: int | None = None) -> Stage:
+def with_terms(plan: Plan, stage: Stage, terms: list[Term], steps: int | None = None) -> Stage:
     """Its epochs may pass over the labelled samples only, so whatever counts them is scaled to the same steps."""
-    changed = replace(stage, terms=terms)
-    settings, own_steps, per_epoch = stage.train, job.length(stage)[1], job.order(changed).steps
-    steps = min(steps or own_steps, own_steps)
-    scale = job.order(stage).steps / per_epoch * steps / own_steps
+    changed, settings, own = replace(stage, terms=terms), stage.train, plan.schedule(stage)
+    steps, per_epoch = min(steps or own.steps, own.steps), plan.schedule(changed).order.steps
+    scale = own.order.steps / per_epoch * steps / own.steps
     train = replace(
         settings,
         epochs=math.ceil(steps / per_epoch),

@@ -1,16 +1,15 @@
-"""`kdforge cache`: lists and clears what kdforge has stored."""
+"""Lists and clears what kdforge has stored."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from kdforge.runtime.cache_users import in_use_since
-from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError, suggest
 from kdforge.runtime.files import cache_folder
 
@@ -29,29 +28,18 @@ _WHOLE = {
 }
 
 
-def cache(action: str = "list", entries: list[str] | None = None, as_json: bool = False) -> None:
-    console, stored = Console(), _stored()
-    if action == "list" and as_json:
-        print(json.dumps(list(stored.values()), indent=2))
-        return
+def entries(names: Sequence[str] = ()) -> dict[Path, dict[str, Any]]:
+    """Those with these IDs, or all, by their folders."""
+    stored = _stored()
     by_id = {row["id"]: path for path, row in stored.items()}
-    for entry in entries or ():
-        if entry not in by_id:
-            raise UserError(f'the cache has no entry "{entry}". {suggest(entry, by_id)}'.strip())
-    chosen = {by_id[entry]: stored[by_id[entry]] for entry in entries or by_id}
-    if action == "clear":
-        _clear(chosen, console)
-        return
-    rows = [
-        [row["id"], row["kind"], row["model"], str(row["samples"] or ""), f"{row['bytes'] / 1e6:,.1f}", row["used"]]
-        for row in chosen.values()
-    ]
-    if rows:
-        console.table(["id", "kind", "model", "samples", "MB", "last used"], rows)
-    console.say(f"{_total(chosen.values())} in {cache_folder()}")
+    for name in names:
+        if name not in by_id:
+            raise UserError(f'the cache has no entry "{name}". {suggest(name, by_id)}'.strip())
+    return {by_id[name]: stored[by_id[name]] for name in names or by_id}
 
 
-def _clear(chosen: dict[Path, dict[str, Any]], console: Console) -> None:
+def clear(chosen: dict[Path, dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Returns those that were cleared, and those that were kept because a running job may be using them."""
     since, cleared, kept = in_use_since(), [], []
     for path, row in chosen.items():
         if since is not None and (row["id"] in _WHOLE or _last_used(path) >= since - 1):
@@ -59,13 +47,7 @@ def _clear(chosen: dict[Path, dict[str, Any]], console: Console) -> None:
         else:
             shutil.rmtree(path)
             cleared.append(row)
-    console.say(f"Cleared {_total(cleared)} from {cache_folder()}")
-    if kept:
-        console.say(f"Kept {_total(kept)} that a running job may be using: {', '.join(row['id'] for row in kept)}")
-
-
-def _total(rows: Iterable[dict[str, Any]]) -> str:
-    return f"{sum(row['bytes'] for row in rows) / 1e6:,.1f} MB"
+    return cleared, kept
 
 
 def _files(folder: Path) -> Iterator[os.stat_result]:

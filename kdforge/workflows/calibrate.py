@@ -1,21 +1,20 @@
-"""`kdforge calibrate`: fits a finished student's confidence."""
+"""Fits a finished student's confidence."""
 
 import math
-from contextlib import closing
 from pathlib import Path
 from typing import cast
 
+from kdforge.api.models import Origin
 from kdforge.artifacts.folder import RunFolder
-from kdforge.artifacts.origin import Origin
 from kdforge.artifacts.report.page import replace_panel
 from kdforge.artifacts.report.run_report import metrics_panel
 from kdforge.artifacts.student import load_student
 from kdforge.engine.evaluation import Evaluation, calibrate_student
 from kdforge.runtime.console import Console
+from kdforge.runtime.files import PathLike
 from kdforge.user_code.trust import named_by_a_folder
 from kdforge.workflows.failures import explained
-from kdforge.workflows.finished import is_own_validation, scoring_job
-from kdforge.workflows.run import PathLike
+from kdforge.workflows.finished import is_own_validation, prepare_scoring
 from kdforge.workflows.summary import show_metrics
 
 
@@ -28,12 +27,13 @@ def calibrate(
     with (
         named_by_a_folder(trust_code),
         explained(),
-        closing(scoring_job(path, student, classes, data, console)) as job,
-        RunFolder.claim(path, job.hardware, resume=True) as run,
+        prepare_scoring(path, student, classes, data, console) as scoring,
+        RunFolder.claim(path, scoring.parts.hardware, resume=True) as run,
     ):
-        is_own = data is None and is_own_validation(job, run.read("run.json") or {})
-        before = {} if is_own else Evaluation(job)(final=True)
-        metrics, after = calibrate_student(job), Evaluation(job)(final=True)
+        parts, plan = scoring.parts, scoring.plan
+        is_own = data is None and is_own_validation(parts.data, run.read("run.json") or {})
+        before = {} if is_own else Evaluation(parts, plan)(final=True)
+        metrics, after = calibrate_student(parts, plan), Evaluation(parts, plan)(final=True)
         run.save_student(student, cast(Origin, student.origin))
         if result := run.read("result.json"):
             # Figures from other samples can't stand for the run's, and those of the run's that have moved are stale.

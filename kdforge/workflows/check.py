@@ -1,9 +1,10 @@
-"""`kdforge check`: builds everything and tries a step, without writing a run."""
+"""Builds everything and tries a step, to estimate a run without writing one."""
 
 import math
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,112 +13,132 @@ import torch
 
 from kdforge.engine.balance import balance
 from kdforge.engine.batch import Batch
-from kdforge.engine.plan import Job
+from kdforge.engine.dry_run import build_objective
+from kdforge.engine.parts import Parts
+from kdforge.engine.plan import Plan
 from kdforge.engine.preparation import loaded_again
-from kdforge.engine.required_outputs import RequiredOutputs
+from kdforge.engine.required_outputs import Examples
 from kdforge.engine.step import Step
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Stage
 from kdforge.recipe.source import Overrides, RecipeLike
-from kdforge.runtime.console import Console, duration
+from kdforge.runtime.console import Console
 from kdforge.runtime.errors import in_file
-from kdforge.runtime.hardware import Hardware
-from kdforge.teacher.outputs import why_not_stored
-from kdforge.workflows.build import assemble
-from kdforge.workflows.execute import store_root
+from kdforge.runtime.files import PathLike
+from kdforge.teacher.outputs import TeacherOutputs
+from kdforge.teacher.store import why_not_stored
+from kdforge.workflows.build import built, hardware_for
 from kdforge.workflows.failures import explained
 from kdforge.workflows.fit_teacher import fit_teacher
-from kdforge.workflows.run import PathLike
 from kdforge.workflows.transforms import apply_transforms
 
-_DEAD_SHARE, _DROWNING_SHARE = 0.001, 0.95
+_COPIES_ON_DISK = 7  # of the weights: the student, and two checkpoints with two moments while one replaces the other
 
 
-def check(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
-    resolved = load_recipe(recipe, data, set)
-    hardware, console = Hardware(resolved.stages[0].train.precision, resolved.stages[0].train.workers), Console()
+@dataclass(frozen=True)
+class TermTrial:
+    """`share` is of the gradient on the student's weights, with ramps at their largest."""
+
+    name: str
+    weight: float
+    is_measured: bool
+    value: float
+    share: float
+
+
+@dataclass(frozen=True)
+class StageTrial:
+    terms: list[TermTrial]
+    seconds: float
+    stored_bytes: int
+    why_live: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`shapes` has one sample's shape for each output that is read."""
+
+    shapes: dict[str, tuple[int, ...]]
+    stages: list[StageTrial]
+    decoding_seconds: float
+    decoded_bytes: int
+    run_bytes: int
+    trains_teacher: bool
+    machine: str
+
+
+def check(recipe: RecipeLike, data: PathLike | None, overrides: Overrides, console: Console) -> Estimate:
+    resolved = load_recipe(recipe, data, overrides)
+    hardware, stages, choices = hardware_for(resolved), [], list[Any]()
     workers, hardware.workers = hardware.workers, 0  # a few batches don't repay starting them
-    with in_file(resolved.source), explained(), hardware.in_use(), store_root(resolved, hardware, console) as store:
-        job = assemble(resolved, hardware, console, store)
-        adaptation = fit_teacher(job, trial=True)
-        shapes = {
-            key: shape for reads in (*job.stage_reads, job.evaluation_reads) for key, shape in reads.shapes.items()
-        }
-        console.table(
-            ["output", "shape of one sample"], ([key, " x ".join(map(str, shapes[key]))] for key in sorted(shapes))
-        )
-        (seconds, decoded), stored, epoch = _try_preparing(job), 0, 0
-        choices: list[Any] = []
-        for number, (stage, reads) in enumerate(zip(resolved.stages, job.stage_reads, strict=True)):
-            if len(resolved.stages) > 1:
-                console.say(f"Stage {number + 1}")
-            apply_transforms(job, number, choices)
-            with job.student.training_modules(hardware.device):
-                stage_seconds, stage_bytes = _try_stage(job, stage, reads, epoch, workers)
-            seconds, stored, epoch = seconds + stage_seconds, stored + stage_bytes, epoch + job.length(stage)[0]
-    weights = sum(tensor.numel() * tensor.element_size() for tensor in job.student.state_dict().values())
+    with (
+        hardware.in_use(),
+        built(resolved, hardware, console) as (parts, plan, _),
+        in_file(resolved.source),
+        explained(),
+    ):
+        trains_teacher = fit_teacher(parts, plan, trial=True).skipped_training
+        decoding = _try_preparing(parts, plan)
+        for number in range(len(resolved.stages)):
+            apply_transforms(resolved, parts, number, choices)
+            with parts.student.training_modules(hardware.device):
+                stages.append(_try_stage(parts, plan, number, workers))
+    shapes = {
+        key: shape for each in (*plan.stage_outputs, plan.evaluation_outputs) for key, shape in each.shapes.items()
+    }
+    weights = sum(tensor.nbytes for tensor in parts.student.state_dict().values())
     machine = f"on this {hardware.device.type} in {hardware.precision}"
-    besides = ", besides training the teacher" if adaptation.skipped_training else ""
-    console.say(f"Time: about {duration(seconds)} {machine}, from an empty store{besides}.")
-    # A checkpoint holds the weights and two moments, and two checkpoints exist while one replaces the other.
-    cached = (
-        f"{stored / 1e6:,.1f} MB of teacher outputs"
-        + f", up to {decoded / 1e6:,.1f} MB of decoded samples" * bool(decoded)
-    )
-    console.say(f"Disk: {cached}, and about {7 * weights / 1e6:,.0f} MB for the run.")
-    console.say("The recipe is ready to run.")
+    return Estimate(shapes, stages, *decoding, _COPIES_ON_DISK * weights, trains_teacher, machine)
 
 
-def _typical_rows(job: Job, stage: Stage) -> np.ndarray:
+def _typical_rows(plan: Plan, stage: Stage) -> np.ndarray:
     """A batch with the usual number of labels, and with some even where they are rare."""
-    batches = job.order(stage).batches(0)
-    labels = job.split.labelled[batches].sum(1)
+    batches = plan.schedule(stage).order.batches(0)
+    labels = plan.split.labelled[batches].sum(1)
     return batches[np.abs(labels - max(labels.mean(), 1)).argmin()]
 
 
-def _try_preparing(job: Job) -> tuple[float, int]:
+def _try_preparing(parts: Parts, plan: Plan) -> tuple[float, int]:
     """The seconds and bytes that all the samples would take, from the first batch's, which then load as they will."""
-    rows = _typical_rows(job, job.recipe.stages[0])
+    rows = _typical_rows(plan, plan.recipe.stages[0])
     with tempfile.TemporaryDirectory(prefix="kdforge-", ignore_cleanup_errors=True) as scratch:
         started = time.perf_counter()
-        for spec in (spec for split, spec in loaded_again(job) if split is job.split):
-            job.split.prepare(rows, spec, Path(scratch), Console(quiet=True), writes=True)
+        for spec in (spec for split, spec in loaded_again(parts, plan) if split is plan.split):
+            plan.split.prepare(rows, spec, Path(scratch), Console(quiet=True), writes=True)
         seconds, size = time.perf_counter() - started, sum(file.stat().st_size for file in Path(scratch).glob("*/*"))
-    return seconds * len(job.split) / len(rows), size * len(job.split) // len(rows)
+    return seconds * len(plan.split) / len(rows), size * len(plan.split) // len(rows)
 
 
-def _try_stage(job: Job, stage: Stage, reads: RequiredOutputs, first_epoch: int, workers: int) -> tuple[float, int]:
-    """Print the stage's terms. Returns the seconds and the stored bytes that it would take."""
-    rows, loader, feed = _typical_rows(job, stage), job.loader(job.split), job.feed(job.split, reads)
-    live_specs, spec = feed.live_specs(), job.student.input_form
-    teacher_seconds, teacher = _timed(
-        job, lambda: feed.outputs(rows, loader.load_one(rows, live_specs), [len(rows)]), 1
-    )
-    load_seconds, (inputs,) = _timed(job, lambda: loader.load_one(rows, [spec]), 2)
+def _try_stage(parts: Parts, plan: Plan, number: int, workers: int) -> StageTrial:
+    recipe, split, device, required = plan.recipe, plan.split, parts.hardware.device, plan.stage_outputs[number]
+    stage, schedule = recipe.stages[number], plan.schedule(recipe.stages[number])
+    rows, loader = _typical_rows(plan, stage), parts.loaders.of(split)
+    teacher = TeacherOutputs(parts.teacher, split, required.teacher, parts.loaders, parts.console)
+    specs = teacher.live_specs()
+    teacher_seconds, (outputs, _) = _timed(device, lambda: teacher.for_batch(rows, loader.load_one(rows, specs)), 1)
+    load_seconds, (inputs,) = _timed(device, lambda: loader.load_one(rows, [parts.student.input_form]), 2)
     load_seconds /= max(workers, 1)
-    batch = Batch(inputs, [len(rows)], teacher, job.split.batch_targets(rows, 0).to(job.hardware.device))
-    objective, _ = job.objective(stage, job.examples(job.split)[0])
-    step = Step(job.student.train(), reads.student, objective, stage.train, job.hardware, job.recipe.seed)
+    batch = Batch(inputs, [len(rows)], outputs, split.batch_targets(rows, 0).to(device))
+    objective, _ = build_objective(stage, Examples(parts, split), schedule.epochs)
+    step = Step(parts.student.train(), required.student, objective, stage.train, parts.hardware, recipe.seed)
     balance(step, batch, 0, 0)
-    _show_terms(job, step, batch)
+    terms = _try_terms(step, batch)
+    step_seconds, _ = _timed(device, lambda: step(batch, 0, stage.train.epochs, 0.0), 3)  # at a rate of 0
 
-    step_seconds, _ = _timed(job, lambda: step(batch, 0, stage.train.epochs, 0.0), 3)  # at a rate of 0
-
-    (epochs, steps), val = job.length(stage), len(job.data.val)
-    steps += 0 if first_epoch else min(steps, job.recipe.teaching.audition)
-    views = job.views_to_store(first_epoch, epochs)
-    if reason := why_not_stored(feed.stores, views, job.recipe.teaching.cache_gb):
-        job.console.say(f"The teacher will run live: {reason}.")
-        views = []
-    teacher_samples = (len(views) or epochs) * len(job.split) + (0 if first_epoch else val)
+    epochs, val = schedule.epochs, len(parts.data.val)
+    steps = schedule.steps + (0 if number else min(schedule.steps, recipe.teaching.audition))
+    views = plan.views_to_store(sum(plan.schedule(earlier).epochs for earlier in recipe.stages[:number]), epochs)
+    why_live = why_not_stored(teacher.caches, views, parts.teacher.budget_gb)
+    stored = 0 if why_live else len(views)
+    teacher_samples = (stored or epochs) * len(split) + (0 if number else val)
     evaluations = math.ceil(epochs / stage.train.eval_every) * val * (step_seconds / 3 + load_seconds)
     seconds = steps * (step_seconds + load_seconds) + (teacher_samples * teacher_seconds + evaluations) / len(rows)
-    return seconds, sum(store.view_bytes for store in feed.stores) * len(views)
+    return StageTrial(terms, seconds, sum(cache.view_bytes for cache in teacher.caches) * stored, why_live)
 
 
-def _timed(job: Job, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
+def _timed(device: torch.device, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
     """The best try: the first pick kernels and make the optimiser's state, and on a GPU more go on capturing graphs."""
-    device, least = job.hardware.device, math.inf
+    least = math.inf
     for _ in range(tries if device.type == "cpu" else 3 * tries):
         started = time.perf_counter()
         outcome = work()
@@ -126,8 +147,7 @@ def _timed(job: Job, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
     return least, outcome
 
 
-def _show_terms(job: Job, step: Step, batch: Batch) -> None:
-    """Each term's value, and its share of the gradient on the student's weights, with ramps at their largest."""
+def _try_terms(step: Step, batch: Batch) -> list[TermTrial]:
     terms, weights = step.objective.terms, step.objective.peak_weights()
     values, norms = [], []
     for number, weight in enumerate(weights):
@@ -135,22 +155,7 @@ def _show_terms(job: Job, step: Step, batch: Batch) -> None:
         values.append(float(report[number, 0]))
         norms.append(float(by_parameter.norm()))
     total = sum(filter(math.isfinite, norms)) or 1.0
-    table = [
-        [
-            term.name,
-            f"{weight:.3g} (auto)" if term.weight == "auto" else f"{weight:g}",
-            f"{value:.4g}",
-            f"{norm / total:.1%}",
-            _verdict(value + norm, norm / total, len(norms)),
-        ]
+    return [
+        TermTrial(term.name, weight, term.weight == "auto", value, norm / total)
         for term, weight, value, norm in zip(terms, weights, values, norms, strict=True)
     ]
-    job.console.table(["loss", "weight", "value", "share of gradient", ""], table)
-
-
-def _verdict(number: float, share: float, terms: int) -> str:
-    if not math.isfinite(number):
-        return "not finite: the run would stop"
-    if share < _DEAD_SHARE:
-        return "dead: raise its weight, or remove it"
-    return "drowns the others: lower its weight" if share > _DROWNING_SHARE and terms > 1 else ""

@@ -1,9 +1,9 @@
-"""`kdforge compare`: each recipe's student against the same student on the labels alone."""
+"""Compares each recipe's student with the same student on the labels alone."""
 
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,27 +11,27 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kdforge.artifacts.contents import contents_of
+from kdforge.api.task import Task
 from kdforge.artifacts.folder import RunFolder
-from kdforge.artifacts.record import FORMAT, first_format, read_json, refuse_changed_contents, refuse_changed_recipe
+from kdforge.artifacts.record import first_format, refuse_changed_contents, refuse_changed_recipe
 from kdforge.artifacts.report.page import REPORT_FILE
+from kdforge.engine.parts import Parts
 from kdforge.recipe.load import as_resolved_today, load_recipe
 from kdforge.recipe.schema import Recipe
 from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.runtime.console import Console, duration
 from kdforge.runtime.errors import UserError, in_file
-from kdforge.runtime.files import digest
-from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.files import PathLike, digest
+from kdforge.runtime.records import FORMAT, read_json
 from kdforge.runtime.signals import signals_raised
 from kdforge.user_code.trust import named_by_a_folder, record_as_own
-from kdforge.workflows.build import assemble
+from kdforge.workflows.build import built, hardware_for
 from kdforge.workflows.comparison.experiment import Experiment
 from kdforge.workflows.comparison.kept import keep, kept_entry
-from kdforge.workflows.comparison.outcome import Baseline, Entry, rows_of, table_of, verdict
+from kdforge.workflows.comparison.outcome import Baseline, Entry, Row, rows_of, table_of, verdict
 from kdforge.workflows.comparison.report import write_comparison_report
-from kdforge.workflows.execute import store_root
 from kdforge.workflows.failures import explained, resumable
-from kdforge.workflows.run import PathLike, Result, check_processes
+from kdforge.workflows.start import Result, check_processes
 
 _MOST_SEEDS = 1000
 
@@ -57,10 +57,6 @@ def compare(
     return _compare(named, seeds, out, processes, quiet)
 
 
-def compare_command(recipes: Sequence[str], **options: Any) -> None:
-    compare(*recipes, **options)
-
-
 def resume_comparison(
     folder: Path, record: dict[str, Any], data: PathLike | None, overrides: Overrides, processes: int, quiet: bool
 ) -> Result:
@@ -76,43 +72,31 @@ def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, proce
     check_processes(processes)
     started, console = time.monotonic(), Console(quiet)
     record = read_json(Path(out, "comparison.json")) if out else None
-    kept = _earlier_entries(Path(out or ""), record, recipes)
     with ExitStack() as stack:
         stack.enter_context(signals_raised())
         begin = partial(
             _experiment, stack, console, processes=processes, quiet=quiet, first_format=first_format(record)
         )
         experiments = [begin(name, recipe, seeds) for name, recipe in recipes.items()]
+        kept = _earlier_entries(Path(out or ""), record, recipes, experiments[0].parts.task)
         for name in (name for name, entry in kept.items() if entry is None):  # format 1 kept no scores
             with named_by_a_folder(trust_code=False):
                 finished = len(list(Path(out or "", name).glob("seed-*/result.json")))
                 experiments.append(begin(name, load_recipe((record or {})["recipes"][name]), finished))
         earlier = {name: entry for name, entry in kept.items() if entry}
         _refuse_other_validation({e.name: e.validation for e in experiments} | {n: e[1] for n, e in earlier.items()})
-        tables = {each.name: each.job.recipe.to_table() for each in experiments}
-        contents = {each.name: contents_of(each.job) for each in experiments}
+        tables = {each.name: each.plan.recipe.to_table() for each in experiments}
+        contents = {each.name: each.provenance.contents(each.plan.recipe, each.parts) for each in experiments}
         # Named by what is compared, so that the same command finds it again.
         path = Path(out or f"runs/compare-{next(iter(recipes))}-{digest(json.dumps([tables, contents]))[:8]}")
-        first = experiments[0].job
+        first = experiments[0].parts
         folder = stack.enter_context(RunFolder.claim(path, first.hardware, resume=True, kind="comparison"))
         record = _record(folder, experiments, tables, contents, list(recipes))
         with resumable(path), explained():
             entries = _entries(experiments, [entry for entry, _ in earlier.values()], path, record["baselines"])
             entries.sort(key=lambda entry: list(record["recipes"]).index(entry.name))
             task, rows = first.task, rows_of(entries)
-            result: dict[str, Any] = {
-                "format": FORMAT,
-                "verdict": verdict(task, entries),
-                "score": task.score,
-                "seeds": seeds,
-                "samples": {"val": len(entries[0].trials[0].student)},
-                "findings": list(first.data.findings),
-                "rows": [row.to_record() for row in rows],
-                "baselines": {
-                    e.baseline.name: {"chosen": e.baseline.setting, "tried": e.baseline.tried} for e in entries
-                },
-                "hardware": first.hardware.describe(),
-            }
+            result = _result(first, entries, rows, seeds)
             if reported := any(recipe.report for recipe in recipes.values()):
                 listed = {entry.name: record["recipes"][entry.name] for entry in entries}
                 write_comparison_report(path, task, result, entries, rows, listed)
@@ -124,26 +108,38 @@ def _compare(recipes: dict[str, Recipe], seeds: int, out: PathLike | None, proce
     return Result(path, result)
 
 
+def _result(parts: Parts, entries: list[Entry], rows: list[Row], seeds: int) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "verdict": verdict(parts.task, entries),
+        "score": parts.task.score,
+        "seeds": seeds,
+        "samples": {"val": len(entries[0].trials[0].student)},
+        "findings": list(parts.data.findings),
+        "rows": [row.to_record() for row in rows],
+        "baselines": {e.baseline.name: {"chosen": e.baseline.setting, "tried": e.baseline.tried} for e in entries},
+        "hardware": parts.hardware.describe(),
+    }
+
+
 def _experiment(
     stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, **options: Any
 ) -> Experiment:
-    hardware = Hardware(recipe.stages[0].train.precision, recipe.stages[0].train.workers)
+    hardware = hardware_for(recipe)
     stack.enter_context(hardware.in_use())
+    parts, plan, provenance = stack.enter_context(built(recipe, hardware, console, began=options["first_format"]))
+    experiment = Experiment(name, parts, plan, provenance, seeds, **options)
     with in_file(recipe.source), explained():
-        store = stack.enter_context(store_root(recipe, hardware, console))
-        job = assemble(recipe, hardware, console, store, first_format=options["first_format"])
-        stack.callback(job.close)
-        experiment = Experiment(name, job, seeds, **options)
         experiment.check()
     return experiment
 
 
 def _earlier_entries(
-    folder: Path, record: dict[str, Any] | None, recipes: dict[str, Recipe]
+    folder: Path, record: dict[str, Any] | None, recipes: dict[str, Recipe], task: Task
 ) -> dict[str, tuple[Entry, str] | None]:
     """Of the other recipes that have finished runs in the folder."""
     others = (name for name in (record or {}).get("recipes", ()) if name not in recipes)
-    return {name: kept_entry(folder, name) for name in others if (folder / name / "seed-0/result.json").exists()}
+    return {name: kept_entry(folder, name, task) for name in others if (folder / name / "seed-0/result.json").exists()}
 
 
 def _refuse_other_validation(validations: dict[str, str]) -> None:
@@ -162,7 +158,7 @@ def _record(
         with in_file(name):
             refuse_changed_recipe(as_resolved_today(before["recipes"][name]), tables[name])
             refuse_changed_contents(before["contents"][name], contents[name])
-    record_as_own(code for each in experiments for code in each.job.all_code())
+    record_as_own(code for each in experiments for code in each.provenance.all_code(each.plan.recipe))
     record = {
         "first_format": experiments[0].first_format,
         "seeds": experiments[0].seeds,
@@ -180,7 +176,7 @@ def _entries(experiments: list[Experiment], earlier: list[Entry], folder: Path, 
     """`places` names each recipe's baseline's folder."""
     is_shared = len({places[each.name] for each in experiments} | {places[each.name] for each in earlier}) == 1
     for experiment in experiments:  # all first: a teacher can turn out to be a mistake
-        with in_file(experiment.job.recipe.source):
+        with in_file(experiment.plan.recipe.source):
             experiment.fit_teacher()
     baselines: dict[str, Baseline] = {}
     entries = list(earlier)

@@ -1,17 +1,28 @@
-"""`kdforge export`."""
+"""Exports a run's student, says what came of it, and adds that to the run's folder and report."""
 
-from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+from filelock import FileLock
+
+from kdforge.api.hashes import SampleHashes
+from kdforge.api.models import Student
+from kdforge.api.task import Task
+from kdforge.artifacts.export.exporting import Exporter
+from kdforge.artifacts.report.page import replace_panel
+from kdforge.artifacts.report.run_report import cost_panel
 from kdforge.artifacts.student import load_student
+from kdforge.engine.parts import Parts
+from kdforge.engine.scores import shown
 from kdforge.recipe.options import validate
-from kdforge.recipe.schema import Export
+from kdforge.recipe.schema import Export, Recipe
 from kdforge.runtime.console import Console
+from kdforge.runtime.errors import UserError, in_file, under
+from kdforge.runtime.files import PathLike
+from kdforge.runtime.records import read_json, write_json
 from kdforge.user_code.trust import named_by_a_folder
-from kdforge.workflows.export_run import export_run
 from kdforge.workflows.failures import explained
-from kdforge.workflows.finished import scoring_job
-from kdforge.workflows.run import PathLike
+from kdforge.workflows.finished import prepare_scoring
 
 
 def export(
@@ -27,14 +38,69 @@ def export(
     trust_code: bool = False,
 ) -> Path:
     """Write a finished run's student as one checked file, as `kdforge export` does. Returns its path."""
-    settings = Export(
-        **validate(Export, {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop})
-    )
-    console, path = Console(quiet), Path(folder)
+    keys = {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop}
+    settings, console, path = Export(**validate(Export, keys)), Console(quiet), Path(folder)
     with named_by_a_folder(trust_code), explained():
         student, _, classes = load_student(path, console)
-        job = scoring_job(
-            path, student, classes, data, console, must_score=False, with_training=int8 or student.quantised
+        rounds = int8 or student.quantised
+        scoring = prepare_scoring(path, student, classes, data, console, must_score=False, with_training=rounds)
+        parts, plan, target = scoring.parts, scoring.plan, _target(path, out, student, settings)
+        exporter = Exporter(plan.recipe.task.use, parts.task, parts.data, plan.split, console)
+        rows = _export(exporter, student, settings, path, target, scoring.trained, scoring.may_score)
+    _show(console, parts.task, rows, target)
+    return target
+
+
+def export_as_planned(recipe: Recipe, parts: Parts, folder: Path, summary: bool) -> None:
+    """At the end of a run whose recipe has `[export]`."""
+    student, settings = load_student(folder, parts.console)[0], recipe.export or Export()
+    exporter = Exporter(recipe.task.use, parts.task, parts.data, parts.data.train, parts.console)
+    with in_file(recipe.source), under("export"):
+        target = _target(folder, None, student, settings)
+        rows = _export(
+            exporter, student, settings, folder, target, student.origin.trained if student.origin else None, True
         )
-        with closing(job):
-            return export_run(job, settings, path, None if out is None else Path(out))
+    if summary:
+        _show(parts.console, parts.task, rows, target)
+
+
+def _target(folder: Path, out: PathLike | None, student: Student, settings: Export) -> Path:
+    """A file under `exports/` is the run's own and is made again. Any other is never overwritten."""
+    if out is None:
+        int8 = settings.format == "onnx" and (settings.int8 or student.quantised)
+        return folder / "exports" / f"student{'.int8' * int8}{'.embedding' * settings.embedding}.{settings.format}"
+    if Path(out).exists():
+        raise UserError(f"{out} already exists. Name a new file.")
+    if Path(out).suffix != f".{settings.format}":
+        raise UserError(f"{out} should end in .{settings.format}, to match --format.")
+    return Path(out)
+
+
+def _export(
+    exporter: Exporter,
+    student: Student,
+    settings: Export,
+    folder: Path,
+    target: Path,
+    trained: SampleHashes | None,
+    may_score: bool,
+) -> list[dict[str, Any]]:
+    rows = [row if may_score else row | {"score": None} for row in exporter.export(student, settings, target, trained)]
+    try:
+        with FileLock(folder / ".exports.lock"):
+            files = (read_json(folder / "exports.json") or {"files": {}})["files"] | {target.name: rows[-1]}
+            write_json(folder / "exports.json", {"files": files})
+            if (result := read_json(folder / "result.json")) and "costs" in result:
+                replace_panel(folder, cost_panel(exporter.task, result, files))
+    except OSError as error:
+        exporter.console.warn(f"the run's report doesn't list this file: {error.strerror}.")
+    return rows
+
+
+def _show(console: Console, task: Task, rows: list[dict[str, Any]], target: Path) -> None:
+    cells = (
+        [row["kind"], f"{row['bytes'] / 1e6:.2f} MB", f"{row['latency_ms']:.3f} ms", shown(task, row["score"])]
+        for row in rows
+    )
+    console.table(["", "Size", "Latency", task.score], cells)
+    console.say(f"Checked against the student on {rows[-1]['samples']:,} validation samples. Wrote {target}")

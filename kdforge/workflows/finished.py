@@ -1,29 +1,35 @@
 """A finished run, or a file exported from one, opened for the commands that work on it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
-from kdforge.api.data import DataContext
-from kdforge.api.models import Student
+import numpy as np
+
+from kdforge.api.data import DataContext, Dataset
+from kdforge.api.hashes import SampleHashes
+from kdforge.api.models import Origin, Student
 from kdforge.api.task import Task
 from kdforge.artifacts.export.exported import Exported, open_onnx
-from kdforge.artifacts.origin import Origin
-from kdforge.artifacts.record import first_format, read_json
+from kdforge.artifacts.record import first_format
 from kdforge.artifacts.student import load_student
 from kdforge.artifacts.trained import recall, trained_by
+from kdforge.data.loader import Loaders
 from kdforge.data.unseen import add_finding, leave_out, seen_rows, validation_contents
-from kdforge.engine.plan import Job
+from kdforge.engine.dry_run import dry_run
+from kdforge.engine.parts import Parts
+from kdforge.engine.plan import Plan
 from kdforge.recipe.load import load_scoring_recipe
 from kdforge.recipe.options import options_of
 from kdforge.recipe.recognise import recognise
 from kdforge.registry.registry import Registry
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError, in_file
-from kdforge.runtime.files import cache_folder, expanded
+from kdforge.runtime.files import PathLike, cache_folder, expanded
 from kdforge.runtime.hardware import Hardware
+from kdforge.runtime.records import read_json
+from kdforge.teacher.outputs import FrozenTeacher
 from kdforge.workflows.failures import explained
-from kdforge.workflows.run import PathLike
 
 
 def open_student(path: Path, console: Console, trust_code: bool = False) -> tuple[Student, Task, list[str]]:
@@ -32,7 +38,23 @@ def open_student(path: Path, console: Console, trust_code: bool = False) -> tupl
     return open_onnx(path) if path.is_file() else load_student(path, console, trust_code)
 
 
-def scoring_job(
+@dataclass(frozen=True)
+class Scoring:
+    """A finished student with data and no teacher. `trained` are its training samples, if they are known."""
+
+    parts: Parts
+    plan: Plan
+    trained: SampleHashes | None
+    may_score: bool
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.parts.loaders.close()
+
+
+def prepare_scoring(
     path: Path,
     student: Student,
     classes: list[str],
@@ -42,7 +64,7 @@ def scoring_job(
     split: str = "",
     must_score: bool = True,
     with_training: bool = False,
-) -> Job:
+) -> Scoring:
     """The student with the run's data, or with `data`, and no teacher. A file in `exports/` belongs to that run.
 
     Its `val` lacks what the student trained on, unless `split` asks for that. If that can't be told, it may not score.
@@ -72,40 +94,39 @@ def scoring_job(
         if split not in ("", "val", dataset.val_name):
             raise UserError(f'"{recipe.data.use}" can be scored only on its validation set.', "--split")
         dataset.classes, dataset.facts = classes, {**dataset.facts, **about.get("facts", {})}
-        samples = dataset.train if with_training else dataset.val
-        job = Job(recipe, hardware, console, cache_folder(), dataset, samples, student.to(hardware.device))
-        job.inherited = trained
-        _keep_to_unseen(
-            job, trained is not None or (data is None and is_own_validation(job, record)), split, must_score
+        can_tell = trained is not None or (data is None and is_own_validation(dataset, record))
+        seen = seen_rows(dataset.val, trained, student.input_form)
+        for sentence in dataset.val.findings(student.input_form):
+            add_finding(dataset, sentence, console)
+        if may_score := must_score or (can_tell and not seen.all()):
+            _keep_to_unseen(dataset, seen if can_tell else None, split, console)
+        else:
+            console.note("No score is given, since the student may have trained on these samples.")
+        task, no_teacher = recipe.task.build(dataset.facts), FrozenTeacher(hardware, cache_folder())
+        parts = Parts(task, dataset, student.to(hardware.device), no_teacher, hardware, Loaders(hardware), console)
+        return Scoring(
+            parts, dry_run(recipe, parts, dataset.train if with_training else dataset.val), trained, may_score
         )
-        job.dry_run()
-    return job
 
 
-def _keep_to_unseen(job: Job, can_tell: bool, split: str, must_score: bool) -> None:
-    data, spec = job.data, job.student.input_form
-    seen = seen_rows(data.val, job.inherited, spec)
-    for sentence in data.val.findings(spec):
-        add_finding(data, sentence, job.console)
-    if not must_score and (seen.all() or not can_tell):
-        job.may_score = False
-        job.console.note("No score is given, since the student may have trained on these samples.")
-    elif not can_tell and not split:
+def _keep_to_unseen(data: Dataset, seen: np.ndarray | None, split: str, console: Console) -> None:
+    """`seen` is None where that can't be told."""
+    if seen is None and not split:
         raise UserError(
             "can't tell which of these samples the student trained on: it has no record of them here, and the data is "
             "not as it was. Restore the run's data, or use `kdforge eval --split`, whose figure may count them."
         )
-    elif not can_tell:
-        add_finding(data, "The student may have trained on any of these samples.", job.console)
+    if seen is None:
+        add_finding(data, "The student may have trained on any of these samples.", console)
     elif split not in ("train", "all"):
-        leave_out(data, seen, "the student", job.console)
+        leave_out(data, seen, "the student", console)
     elif seen.any():
-        add_finding(data, f"The student trained on {seen.sum():,} of these samples, which flatters it.", job.console)
+        add_finding(data, f"The student trained on {seen.sum():,} of these samples, which flatters it.", console)
 
 
-def is_own_validation(job: Job, record: dict[str, Any]) -> bool:
-    """Whether the job, on the run's own data, has the very samples that the run reported on."""
-    now = validation_contents(job.data)
+def is_own_validation(data: Dataset, record: dict[str, Any]) -> bool:
+    """Whether the run's own data has the very samples that the run reported on."""
+    now = validation_contents(data)
     return bool(now) and now.items() <= record.get("contents", {}).items()
 
 

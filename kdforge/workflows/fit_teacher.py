@@ -1,4 +1,4 @@
-"""What a teacher may use while it fits itself to the data."""
+"""Fits the teacher to the data, by way of the store and the one loop."""
 
 import inspect
 import os
@@ -13,57 +13,63 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from kdforge.api.data import Split
-from kdforge.api.models import Model, Student
+from kdforge.api.hashes import SampleHashes
+from kdforge.api.models import Model, Origin, Student
+from kdforge.api.outputs import present
+from kdforge.api.teacher import Adaptation
 from kdforge.artifacts.folder import RunFolder
-from kdforge.artifacts.origin import Origin, is_whole
+from kdforge.artifacts.origin import is_whole
 from kdforge.data.loader import Request
 from kdforge.data.order import in_chunks
 from kdforge.data.unseen import trained_on
+from kdforge.engine.dry_run import dry_run
 from kdforge.engine.loop import train
-from kdforge.engine.plan import Job
+from kdforge.engine.parts import Parts
+from kdforge.engine.plan import Plan
 from kdforge.recipe.load import baseline_stage
+from kdforge.recipe.schema import Stage
 from kdforge.runtime.errors import UserError, under
 from kdforge.runtime.files import cache_folder, digest, replacing
+from kdforge.runtime.tensors import bytes_of, concatenated
 from kdforge.teacher.identity import outputs_key
-from kdforge.teacher.outputs import close
-from kdforge.teacher.store import bytes_of
+from kdforge.teacher.outputs import FrozenTeacher
+from kdforge.teacher.store import why_not_stored
 
 
-class Adaptation:
-    """`trial` is true under `kdforge check`: use few samples then, since nothing is stored and nothing is trained."""
+class TeacherFitting(Adaptation):
+    """`inherited` are the samples that the models had trained on before."""
 
-    def __init__(self, job: Job, trial: bool = False) -> None:
-        self.data = job.data
-        self.console = job.console
-        self.device = job.hardware.device
-        self.trial = trial
+    def __init__(self, parts: Parts, plan: Plan, inherited: SampleHashes | None = None, trial: bool = False) -> None:
+        self.data, self.console, self.device, self.trial = parts.data, parts.console, parts.hardware.device, trial
+        self._parts, self._plan, self._teacher, self._inherited = parts, plan, parts.teacher, inherited
         self.skipped_training = False
-        self._job = job
 
     def outputs(self, model: Model, split: Split, rows: np.ndarray, key: str) -> Tensor:
-        """One output of one of the teacher's models for view 0 of some rows, on the CPU, by way of the store."""
-        job = self._job
-        frozen, loader = job.frozen_of(model), job.loader(split)
-        requests = [Request(chunk, 0, [model.input_form]) for chunk in in_chunks(rows, frozen.block)]
+        number, loader = self._teacher.number_of(model), self._parts.loaders.of(split)
+        frozen = self._teacher.models[number]
         if self.trial:
-            return torch.cat([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
+            requests = [Request(chunk, 0, [model.input_form]) for chunk in in_chunks(rows, frozen.block)]
+            return concatenated([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
         frozen.finalise()
-        # Whatever training will read of these views comes from the same pass.
-        store = job.stored(frozen, split, sorted({key, *job.keys_worth_storing(frozen, split)}))
-        title = "Teacher on the validation set" if split is job.data.val else "Teacher on the labelled samples"
-        store.ensure([0], loader, self.console, title, rows)
-        shelves = store.open(0)
-        close(shelves)
-        return shelves[key].read(rows).float()
+        cache = self._teacher.cache_of(number, split, sorted({key, *self._also_worth_storing(number, split)}))
+        title = "Teacher on the validation set" if split is self.data.val else "Teacher on the labelled samples"
+        cache.ensure([0], loader, self.console, title, rows)
+        return cache.open(0)[key].read(rows).float()
+
+    def _also_worth_storing(self, number: int, split: Split) -> list[str]:
+        """What training or evaluation will read of view 0 comes from the same pass, if that fits the store."""
+        plan, teacher = self._plan, self._teacher
+        if split is not plan.split and split is not self.data.val:
+            return []
+        keys = present((plan.stage_outputs[0] if split is plan.split else plan.evaluation_outputs).teacher[number])
+        too_large = bool(why_not_stored([teacher.cache_of(number, split, keys)], [0], teacher.budget_gb))
+        return [] if teacher.hardware.all_reduce_max(np.array([too_large]))[0] else keys
 
     def remembered(self, compute: Callable[[], dict[str, Tensor]], *inputs: Any) -> dict[str, Tensor]:
-        """Tensors computed by one process, and kept for later runs.
-
-        `inputs` are all that they depend on: tensors, plain values, and functions, which stand for their file's text.
-        """
-        path = self._job.store_root.parent / "kdforge-fitted" / f"{digest(*map(_identity, inputs))}.safetensors"
+        path = self._teacher.cache / "kdforge-fitted" / f"{digest(*map(_identity, inputs))}.safetensors"
 
         def recall_or_compute() -> dict[str, Tensor]:
             with suppress(OSError, SafetensorError):
@@ -78,53 +84,56 @@ class Adaptation:
                     )
             return tensors
 
-        return self._job.hardware.on_main(recall_or_compute)
+        return self._parts.hardware.on_main(recall_or_compute)
 
     def train(self, model: Student, split: Split, **settings: Any) -> None:
-        """Train one of the teacher's models on the labels, with these `[train]` keys. Later runs reuse the result."""
         if self.trial:
             self.skipped_training = True
             return
-        job, hardware = self._job, self._job.hardware
-        stage = baseline_stage(job.recipe, settings)
-        labels = split.targets(np.arange(len(split)), 0)
-        known = [bytes_of(part) for part in vars(labels).values() if part is not None]
+        hardware, stage = self._parts.hardware, baseline_stage(self._plan.recipe, settings)
+        labels = tree_leaves(vars(split.targets(np.arange(len(split)), 0)))
+        known = [bytes_of(part) for part in labels if part is not None]
         odds = None if split.sampling_weights is None else split.sampling_weights.tobytes()
-        start = outputs_key(model, job.frozen_of(model).code)
+        start = outputs_key(model, self._teacher.models[self._teacher.number_of(model)].code)
         key = digest(start, split.fingerprint, *known, odds, stage.to_table(), hardware.precision)
-        recipe = replace(job.recipe, seed=0, stages=[stage])
-        cache = cache_folder() if os.access(cache_folder(), os.W_OK) else job.store_root.parent
+        cache = cache_folder() if os.access(cache_folder(), os.W_OK) else self._teacher.cache
         with RunFolder.claim(cache / "finetuned" / key, hardware, resume=True, wait=True) as folder:
-            folder.describe({"model": model.name, "samples": len(split)})
+            folder.write("run.json", {"model": model.name, "samples": len(split)})
             if hardware.on_main(lambda: is_whole(folder.student)):
                 self.console.note(f"Reusing the teacher trained in {folder.path}")
             else:
-                try:
-                    folder.checkpoints.load()
-                except UserError:  # damaged, and only a cache
-                    folder.checkpoints.remove()
-                model.requires_grad_(True)
-                train(job.supervising(model, split, recipe), folder, title="Training the teacher")
-                folder.save_student(model, Origin({}, trained=trained_on(job)))
-                folder.checkpoints.remove()
+                self._train_in(folder, model, split, stage)
             if hardware.is_main:
                 model.load(folder.student)
         hardware.copy_from_main(list(model.state_dict().values()))
         model.eval().requires_grad_(False)
 
+    def _train_in(self, folder: RunFolder, model: Student, split: Split, stage: Stage) -> None:
+        try:
+            folder.checkpoints.load()
+        except UserError:  # damaged, and only a cache
+            folder.checkpoints.remove()
+        recipe = replace(self._plan.recipe.training_only(stage), seed=0, views=None, teacher=None)
+        no_teacher = FrozenTeacher(self._parts.hardware, self._teacher.cache)
+        parts = replace(self._parts, student=model.requires_grad_(True), teacher=no_teacher)
+        train(parts, dry_run(recipe, parts, split), folder.checkpoints, "Training the teacher")
+        trained = trained_on(self.data.train, self._parts.student.input_form, self._inherited)
+        folder.save_student(model, Origin({}, trained=trained))
+        folder.checkpoints.remove()
 
-def fit_teacher(job: Job, trial: bool = False) -> Adaptation:
+
+def fit_teacher(parts: Parts, plan: Plan, inherited: SampleHashes | None = None, trial: bool = False) -> TeacherFitting:
     """Fit the teacher to the data, and make its weights final."""
-    adaptation = Adaptation(job, trial)
-    if job.teacher:
+    teacher, fitting = parts.teacher, TeacherFitting(parts, plan, inherited, trial)
+    if teacher.plugin:
         # Measured first, while its models still run in float32 as the student's does.
-        costs = job.hardware.on_main(lambda: [job.cost(frozen.model) for frozen in job.frozen])
-        job.teacher_cost = {name: sum(cost[name] for cost in costs) for name in costs[0]}
+        costs = parts.hardware.on_main(lambda: [parts.cost(frozen.model) for frozen in teacher.models])
+        teacher.cost.update({name: sum(cost[name] for cost in costs) for name in costs[0]})
         with under("teacher"):
-            job.teacher.fit(adaptation)
-    for frozen in job.frozen:
+            teacher.plugin.fit(fitting)
+    for frozen in teacher.models:
         frozen.finalise()
-    return adaptation
+    return fitting
 
 
 def _identity(value: Any) -> object:

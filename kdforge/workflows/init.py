@@ -1,7 +1,6 @@
-"""`kdforge init`: writes a recipe that fits the data and the machine."""
+"""Writes a recipe that fits the data and the machine."""
 
 import re
-import shlex
 from itertools import count
 from pathlib import Path
 
@@ -12,15 +11,17 @@ from kdforge.recipe.options import options_of
 from kdforge.recipe.resolve import Resolver
 from kdforge.recipe.source import Overrides, read_source, refuse_undecodable
 from kdforge.runtime.console import Console
-from kdforge.runtime.files import expanded
+from kdforge.runtime.files import PathLike, expanded
 from kdforge.runtime.hardware import Hardware
-from kdforge.workflows.run import PathLike
 
 
-def init(data: PathLike, set: Overrides = (), teacher: str | None = None, student: str | None = None) -> None:
-    console, path = Console(), expanded(data)
+def write_recipe(
+    data: PathLike, overrides: Overrides, console: Console, teacher: str | None, student: str | None
+) -> tuple[Path, str]:
+    """Into a new file here. Returns that, and the name of the data set that reads the data."""
+    path = expanded(data)
     refuse_undecodable(str(path.absolute()))
-    resolver = Resolver(read_source({}, set))
+    resolver = Resolver(read_source({}, overrides))
     resolver.head()
     for key in resolver.source.overridden:
         if not key.startswith("data."):
@@ -49,9 +50,4 @@ def init(data: PathLike, set: Overrides = (), teacher: str | None = None, studen
             break
         except FileExistsError:
             console.note(f"{target} exists, and is left as it is.")
-    name = shlex.quote(str(target))
-    console.say(f"Wrote {target}, for the {part.use} layout.")
-    console.say(
-        f"`kdforge check {name}` estimates its time, and `kdforge compare {name}` tells whether it helps. Next:"
-    )
-    console.say(f"  kdforge run {name}")
+    return target, part.use

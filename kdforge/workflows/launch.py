@@ -2,12 +2,9 @@
 
 import json
 import logging
-import multiprocessing
 import os
 import sys
 import tempfile
-import time
-import traceback
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +45,7 @@ def launch(arguments: dict[str, Any], processes: int) -> tuple[Path, dict[str, A
         killed = ""
         try:
             with suppress(SignalException):  # it has been passed on, and the processes have saved
-                elastic_launch(config, sys.executable)("-m", __name__, mailbox, str(threads))
+                elastic_launch(config, sys.executable)("-m", f"{__package__}.worker", mailbox, str(threads))
         except ChildFailedError as failure:
             first = failure.get_first_failure()[1].timestamp
             for rank, child in failure.failures.items():
@@ -79,35 +76,3 @@ def _settle(outcomes: list[dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     if finished is None:
         raise Interrupted("Stopped.")
     return Path(finished["folder"]), finished["result"]
-
-
-def _work(mailbox: Path, threads: int) -> None:
-    from kdforge.workflows.execute import execute
-
-    rank = int(os.environ["RANK"])
-    os.environ["OMP_NUM_THREADS"] = str(threads)  # or Accelerate picks its own number
-    torch.set_num_threads(threads)
-    outcome: dict[str, Any]
-    try:
-        folder, result = execute(**json.loads((mailbox / "arguments").read_text()))
-        outcome = {"folder": str(folder), "result": result}
-    except UserError as error:
-        outcome = {"mistake": str(error)}
-    except KeyboardInterrupt as stop:
-        outcome = {"stopped": str(stop), "exit_code": getattr(stop, "exit_code", 130)}
-    except RunError as error:
-        outcome = {"diverged" if isinstance(error, Diverged) else "failed": str(error)}
-    except Exception:
-        outcome = {"failed": f"process {rank} failed:\n{traceback.format_exc()}"}
-    draft = mailbox / f"{rank}.draft"
-    draft.write_text(json.dumps(outcome | {"rank": rank}))
-    draft.rename(mailbox / f"{time.time_ns()}-{rank}.json")
-    if "result" not in outcome:
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        os._exit(1)  # NCCL's clean-up would wait for the other processes, which wait for this one
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    _work(Path(sys.argv[1]), int(sys.argv[2]))

@@ -7,7 +7,7 @@ from kdforge.artifacts.report.page import REPORT_FILE
 from kdforge.runtime.console import Console, duration, metric_text
 
 if TYPE_CHECKING:
-    from kdforge.engine.plan import Job
+    from kdforge.engine.parts import Parts
 
 
 def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: dict[str, float]) -> None:
@@ -19,21 +19,22 @@ def show_metrics(console: Console, columns: dict[str, dict[str, str]], metrics: 
     console.table(["", *columns], ([row, *(column.get(row, "") for column in columns.values())] for row in rows))
 
 
-def show_result(job: Job, result: dict[str, Any], student: Path) -> None:
-    columns = {"teacher": job.teacher.describe()} if job.teacher else {}
-    show_metrics(job.console, columns | {"student": job.student.describe()}, result["metrics"])
+def show_result(parts: Parts, result: dict[str, Any], student: Path, has_report: bool) -> None:
+    console, teacher = parts.console, parts.teacher.plugin
+    columns = {"teacher": teacher.describe()} if teacher else {}
+    show_metrics(console, columns | {"student": parts.student.describe()}, result["metrics"])
     if result["audition"].get("dropped"):
-        job.console.say(result["audition"]["finding"])
+        console.say(result["audition"]["finding"])
     saved, samples = result["saved"], result["samples"]["val"]
-    job.console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
+    console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
     for finding in result["findings"]:
-        job.console.say(finding)
+        console.say(finding)
     chosen_on = f"{saved['withheld']:,} withheld training samples" if saved["withheld"] else "the validation samples"
     which = f"the best by {saved['by']} on {chosen_on}, epoch" if saved["choice"] == "best" else "the last epoch,"
-    job.console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
-    if job.recipe.report:
-        job.console.say(f"The report is {student.with_name(REPORT_FILE)}")
+    console.say(f"The student ({which} {saved['epoch']}) is saved in {student}")
+    if has_report:
+        console.say(f"The report is {student.with_name(REPORT_FILE)}")
 
 
-def say_finished(folder: Path, quiet: bool) -> None:
-    Console(quiet).say(f"This run has already finished. The student is in {folder / 'student'}")
+def say_finished(folder: Path, console: Console) -> None:
+    console.say(f"This run has already finished. The student is in {folder / 'student'}")

@@ -2,53 +2,45 @@
 
 import copy
 import json
-from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kdforge.api.models import Student
 from kdforge.api.transform import TransformContext
-from kdforge.artifacts.export.exporting import runtime_ms
-from kdforge.recipe.schema import Part
+from kdforge.artifacts.export.exporting import Exporter
+from kdforge.data.loader import sample_batches
+from kdforge.engine.parts import Parts
+from kdforge.recipe.schema import Recipe
 from kdforge.runtime.errors import UserError
 
-if TYPE_CHECKING:
-    from kdforge.engine.plan import Job
 
-
-def transforms_of(job: Job, stages: int) -> list[Part]:
-    return [part for stage in job.recipe.stages[:stages] for part in stage.transforms.values()]
-
-
-def apply_transforms(job: Job, stage: int, choices: list[Any]) -> None:
+def apply_transforms(recipe: Recipe, parts: Parts, stage: int, choices: list[Any]) -> None:
     """`choices` holds what each of the run's transforms has chosen so far, and grows by the new ones."""
-    hardware, first = job.hardware, len(transforms_of(job, stage))
-    for number, part in enumerate(job.recipe.stages[stage].transforms.values(), first):
+    student, hardware = parts.student, parts.hardware
+    first = sum(len(earlier.transforms) for earlier in recipe.stages[:stage])
+    for number, transform in enumerate(recipe.stages[stage].transforms.values(), first):
         is_new = number == len(choices)
         if is_new:
-            choices.append(hardware.on_main(partial(part.build, job.student, _context(job, trial=False))))
+            choices.append(hardware.on_main(partial(transform.build, student, _context(recipe, parts, trial=False))))
         if not (is_new and hardware.is_main):
-            part.build(job.student, TransformContext(job.console, choices[number]))
-        hardware.copy_from_main(list(job.student.to(hardware.device).state_dict().values()))
+            transform.build(student, TransformContext(parts.console, choices[number]))
+        hardware.copy_from_main(list(student.to(hardware.device).state_dict().values()))
 
 
-def try_transforms(job: Job) -> None:
+def try_transforms(recipe: Recipe, parts: Parts) -> None:
     """On a copy, so that one that can't be done is refused before the stages that lead up to it."""
-    parts = transforms_of(job, len(job.recipe.stages))
-    student: Student = copy.deepcopy(job.student) if parts else job.student
-    for part in parts:
-        chosen = part.build(student, _context(job, trial=True))
+    transforms = [transform for stage in recipe.stages for transform in stage.transforms.values()]
+    student = copy.deepcopy(parts.student) if transforms else parts.student
+    for transform in transforms:
+        chosen = transform.build(student, _context(recipe, parts, trial=True))
         try:
             json.dumps(chosen)
         except TypeError:
-            raise UserError(
-                "should change the student in place, and return plain values or nothing.", part.key
-            ) from None
-        student.to(job.hardware.device)
+            message = "should change the student in place, and return plain values or nothing."
+            raise UserError(message, transform.key) from None
+        student.to(parts.hardware.device)
 
 
-def _context(job: Job, trial: bool) -> TransformContext:
-    def batches(count: int) -> Iterator[Any]:
-        return job.sample_batches(count, job.hardware.device)
-
-    return TransformContext(job.console, None, trial, batches, job.cost, partial(runtime_ms, job))
+def _context(recipe: Recipe, parts: Parts, trial: bool) -> TransformContext:
+    batches = partial(sample_batches, parts.data.train, parts.student.input_form, device=parts.hardware.device)
+    exporter = Exporter(recipe.task.use, parts.task, parts.data, parts.data.train, parts.console)
+    return TransformContext(parts.console, None, trial, batches, parts.cost, exporter.runtime_ms)

@@ -12,11 +12,11 @@ from torch import Tensor
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs
 from kdforge.api.task import Task
-from kdforge.artifacts.record import refuse_newer
 from kdforge.recipe.schema import Part
 from kdforge.registry.registry import Registry
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.extras import require
+from kdforge.runtime.records import refuse_newer
 
 Run = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
 

@@ -5,30 +5,31 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kdforge.api.data import Dataset, Split
+from kdforge.api.hashes import SampleHashes
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs
+from kdforge.api.task import Task
 from kdforge.artifacts.export.exported import Exported, open_onnx, open_own_pt2
 from kdforge.artifacts.export.formats import Inputs, quantise, write_onnx, write_pt2
-from kdforge.artifacts.record import FORMAT
 from kdforge.artifacts.trained import remember
-from kdforge.data.loader import Loader
+from kdforge.data.loader import Loader, first_sample, sample_batches
 from kdforge.data.order import in_chunks
 from kdforge.engine.cost import latency_ms
 from kdforge.engine.scores import Scores, paired_difference, shown
 from kdforge.recipe.options import plain
 from kdforge.recipe.schema import Export
+from kdforge.runtime.console import Console
 from kdforge.runtime.errors import RunError
 from kdforge.runtime.extras import require
 from kdforge.runtime.files import replacing
-
-if TYPE_CHECKING:
-    from kdforge.engine.plan import Job
+from kdforge.runtime.records import FORMAT
 
 _CPU = torch.device("cpu")
 _MOST_CHECKED, _BATCH, _CALIBRATION_BATCHES = 5000, 32, 32
@@ -41,116 +42,118 @@ class _Answers:
     scores: np.ndarray | None
 
 
-def check_export(job: Job, settings: Export) -> None:
-    if settings.format == "onnx":
-        for module in ("onnxscript", "onnxruntime"):
-            require(module, "export", key="format")
-    job.task.exported_inputs(job.student.input_form, job.sample(job.student, _CPU))
+@dataclass(frozen=True)
+class Exporter:
+    """A file is checked on `data.val`, and an int8 one takes its ranges from `calibration`."""
 
+    task_name: str
+    task: Task
+    data: Dataset
+    calibration: Split
+    console: Console
 
-def export_student(job: Job, settings: Export, target: Path) -> list[dict[str, Any]]:
-    """Write `target`. Returns the figures of each file that was made: an int8 one follows its float one."""
-    check_export(job, settings)
-    student = copy.deepcopy(job.student).cpu().eval()  # a GPU's convolutions are less exact than the check
-    trained = (student.origin and student.origin.trained) or job.inherited
-    about, rows = _about(job, student, settings.embedding), []
-    about["trained"] = remember(trained)
-    reference = _answers(job, student, about["outputs"], "Running the student")
-    with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
-        job.console.note(f"Exporting to {settings.format}")
-        files = _write(job, student, settings, about, Path(scratch), _CALIBRATION_BATCHES)
-        for kind, file in files.items():
-            exported = open_own_pt2(file, about, job.task) if kind == "pt2" else open_onnx(file, job.task)[0]
-            answers = _answers(job, exported, about["outputs"], f"Checking {kind}")
-            if not (student.quantised and kind == "onnx"):  # which doesn't round, and is only a step on the way
-                _refuse_disagreement(job, reference, answers, settings, student.quantised or kind == "onnx int8")
-            score = float(answers.scores.mean()) if job.may_score and answers.scores is not None else None
-            rows.append(
-                {"kind": kind, "bytes": file.stat().st_size, "latency_ms": _latency(job, exported), "score": score}
-            )
-        with replacing(target) as draft:
-            shutil.copyfile(file, draft)
-    return [row | {"samples": len(next(iter(reference.outputs.values())))} for row in rows]
+    def check(self, student: Student, settings: Export) -> None:
+        if settings.format == "onnx":
+            for module in ("onnxscript", "onnxruntime"):
+                require(module, "export", key="format")
+        self._example(student)
 
+    def export(
+        self, student: Student, settings: Export, target: Path, trained: SampleHashes | None
+    ) -> list[dict[str, Any]]:
+        """Write `target`. Returns the figures of each file that was made: an int8 one follows its float one."""
+        self.check(student, settings)
+        student = copy.deepcopy(student).cpu().eval()  # a GPU's convolutions are less exact than the check
+        about, rows = self._about(student, settings.embedding), []
+        about["trained"] = remember(trained)
+        reference = self._answers(student, about["outputs"], "Running the student")
+        with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
+            self.console.note(f"Exporting to {settings.format}")
+            for kind, file in self._write(student, settings, about, Path(scratch), _CALIBRATION_BATCHES).items():
+                exported = open_own_pt2(file, about, self.task) if kind == "pt2" else open_onnx(file, self.task)[0]
+                answers = self._answers(exported, about["outputs"], f"Checking {kind}")
+                if not (student.quantised and kind == "onnx"):  # which doesn't round, and is only a step on the way
+                    self._refuse_disagreement(reference, answers, settings, student.quantised or kind == "onnx int8")
+                score = None if answers.scores is None else float(self.task.aggregate(answers.scores))
+                size, latency = file.stat().st_size, self._latency(exported)
+                rows.append({"kind": kind, "bytes": size, "latency_ms": latency, "score": score})
+            with replacing(target) as draft:
+                shutil.copyfile(file, draft)
+        return [row | {"samples": len(next(iter(reference.outputs.values())))} for row in rows]
 
-def runtime_ms(job: Job, student: Student, int8: bool) -> float:
-    """One sample's latency in onnxruntime."""
-    settings, about = Export(int8=int8), _about(job, student, embedding=False)
-    check_export(job, settings)
-    with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
-        *_, file = _write(job, student, settings, about, Path(scratch), calibration_batches=1).values()
-        return _latency(job, open_onnx(file, job.task)[0])
+    def runtime_ms(self, student: Student, int8: bool) -> float:
+        """One sample's latency in onnxruntime."""
+        settings, about = Export(int8=int8), self._about(student, embedding=False)
+        self.check(student, settings)
+        with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
+            *_, file = self._write(student, settings, about, Path(scratch), calibration_batches=1).values()
+            return self._latency(open_onnx(file, self.task)[0])
 
+    def _about(self, student: Student, embedding: bool) -> dict[str, Any]:
+        sample = first_sample(self.data.val, student.input_form, next(student.parameters()).device)
+        with torch.no_grad():
+            given = student.eval()(sample, self.task.predicts_from)
+        outputs = [name for name in self.task.predicts_from if given.get(name) is not None]
+        return {
+            "kdforge_format": FORMAT,
+            "task": self.task_name,
+            "classes": self.data.classes,
+            "facts": dict(self.data.facts),
+            "preprocessing": plain(student.input_form),
+            "outputs": outputs + ["embedding"] * (embedding or not outputs),
+            "parameters": student.parameter_count(),
+        }
 
-def _about(job: Job, student: Student, embedding: bool) -> dict[str, Any]:
-    with torch.no_grad():
-        given = student.eval()(job.sample(student, next(student.parameters()).device), job.task.predicts_from)
-    outputs = [name for name in job.task.predicts_from if given.get(name) is not None]
-    return {
-        "kdforge_format": FORMAT,
-        "task": job.recipe.task.use,
-        "classes": job.data.classes,
-        "facts": dict(job.data.facts),
-        "preprocessing": plain(student.input_form),
-        "outputs": outputs + ["embedding"] * (embedding or not outputs),
-        "parameters": student.parameter_count(),
-    }
-
-
-def _write(
-    job: Job, student: Student, settings: Export, about: dict[str, Any], folder: Path, calibration_batches: int
-) -> dict[str, Path]:
-    module, example = student.exportable(about["outputs"]), _fed(job, job.sample(student, _CPU))
-    files: dict[str, Path] = {settings.format: folder / f"float.{settings.format}"}
-    if settings.format == "pt2":
-        write_pt2(module, example, job.task.free_axes, about, files["pt2"])
+    def _write(
+        self, student: Student, settings: Export, about: dict[str, Any], folder: Path, calibration_batches: int
+    ) -> dict[str, Path]:
+        task, module, example = self.task, student.exportable(about["outputs"]), self._example(student)
+        files: dict[str, Path] = {settings.format: folder / f"float.{settings.format}"}
+        if settings.format == "pt2":
+            write_pt2(module, example, task.free_axes, about, files["pt2"])
+            return files
+        ranges = write_onnx(module, example, task.free_axes, about["outputs"], about, files["onnx"])
+        if settings.int8 or student.quantised:
+            files["onnx int8"], spec = folder / "int8.onnx", student.input_form
+            batches = sample_batches(self.calibration, spec, calibration_batches, _CPU)
+            fed = (task.exported_inputs(spec, inputs) for inputs in batches)
+            quantise(files["onnx"], files["onnx int8"], fed, ranges, task.int8_operators, dict(module.named_buffers()))
         return files
-    ranges = write_onnx(module, example, job.task.free_axes, about["outputs"], about, files["onnx"])
-    if settings.int8 or student.quantised:
-        files["onnx int8"] = folder / "int8.onnx"
-        batches = (_fed(job, inputs) for inputs in job.sample_batches(calibration_batches, _CPU))
-        quantise(
-            files["onnx"], files["onnx int8"], batches, ranges, job.task.int8_operators, dict(module.named_buffers())
-        )
-    return files
 
+    def _example(self, student: Student) -> Inputs:
+        return self.task.exported_inputs(student.input_form, first_sample(self.data.val, student.input_form, _CPU))
 
-def _fed(job: Job, inputs: Any) -> Inputs:
-    return job.task.exported_inputs(job.student.input_form, inputs)
+    def _latency(self, exported: Exported) -> float:
+        example = self._example(exported)
+        return latency_ms(lambda: exported.run(example), seconds=1, most_timings=1000)
 
+    def _answers(self, model: Student, wanted: list[str], title: str) -> _Answers:
+        """On validation samples, the first of them alone, which shows that the batch is free."""
+        split, scores = self.data.val, Scores(self.task)
+        rows, loader = np.arange(0, len(split), -(-len(split) // _MOST_CHECKED)), Loader(split, _CPU, workers=0)
+        kept: dict[str, list[Tensor]] = {name: [] for name in wanted}
+        with torch.no_grad(), self.console.progress(title, len(rows)) as meter:
+            for chunk in (rows[:1], *in_chunks(rows[1:], _BATCH)):
+                outputs = model(loader.load_one(chunk, [model.input_form])[0], wanted)
+                scores.update(outputs, Outputs(), split.batch_targets(chunk, 0))
+                for name in wanted:
+                    kept[name].append(outputs.get(name))
+                meter.advance(len(chunk))
+        return _Answers({name: torch.cat(parts) for name, parts in kept.items()}, scores.of("student"))
 
-def _latency(job: Job, exported: Exported) -> float:
-    fed = _fed(job, job.sample(job.student, _CPU))
-    return latency_ms(lambda: exported.run(fed), seconds=1, most_timings=1000)
-
-
-def _answers(job: Job, model: Student, wanted: list[str], title: str) -> _Answers:
-    """On validation samples, the first of them alone, which shows that the batch is free."""
-    split, scores = job.data.val, Scores(job.task)
-    rows, loader = np.arange(0, len(split), -(-len(split) // _MOST_CHECKED)), Loader(split, _CPU, workers=0)
-    kept: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    with torch.no_grad(), job.console.progress(title, len(rows)) as meter:
-        for chunk in (rows[:1], *in_chunks(rows[1:], _BATCH)):
-            outputs = model(loader.load_one(chunk, [model.input_form])[0], wanted)
-            scores.update(outputs, Outputs(), split.batch_targets(chunk, 0))
-            for name in wanted:
-                kept[name].append(outputs.get(name))
-            meter.advance(len(chunk))
-    return _Answers({name: torch.cat(parts) for name, parts in kept.items()}, scores.of("student"))
-
-
-def _refuse_disagreement(job: Job, student: _Answers, file: _Answers, settings: Export, rounds: bool) -> None:
-    task = job.task
-    if rounds and student.scores is not None and file.scores is not None and len(file.scores) > 1:
-        change = paired_difference(file.scores, student.scores)
-        if change.high < 0 and -change.mean * task.score_scale > settings.max_drop:
-            raise RunError(
-                f"in int8, {task.score} falls from {shown(task, student.scores.mean())} to "
-                f"{shown(task, file.scores.mean())}, so no file was written. Train a last stage with the `quantize` "
-                f"transform, or allow more than {settings.max_drop:g} with --max-drop."
-            )
-        return
-    for name, expected in student.outputs.items():
-        error = float((file.outputs[name] - expected).norm() / expected.norm().clamp(min=1e-12))
-        if not error <= (_INT8_ERROR if rounds else _FLOAT_ERROR):
-            raise RunError(f"the exported {name} differ from the student's by {error:.2%}, so no file was written.")
+    def _refuse_disagreement(self, student: _Answers, file: _Answers, settings: Export, rounds: bool) -> None:
+        task = self.task
+        if rounds and student.scores is not None and file.scores is not None and len(file.scores) > 1:
+            change = paired_difference(task, [file.scores], [student.scores])
+            if change.high < 0 and -change.mean * task.score_scale > settings.max_drop:
+                before, after = (shown(task, task.aggregate(each)) for each in (student.scores, file.scores))
+                raise RunError(
+                    f"in int8, {task.score} falls from {before} to {after}, so no file was written. Train a last "
+                    f"stage with the `quantize` transform, or allow more than {settings.max_drop:g} with --max-drop."
+                )
+            return
+        for name, expected in student.outputs.items():
+            error = float((file.outputs[name] - expected).norm() / expected.norm().clamp(min=1e-12))
+            if not error <= (_INT8_ERROR if rounds else _FLOAT_ERROR):
+                fault = f"the exported {name} differ from the student's by {error:.2%}"
+                raise RunError(f"{fault}, so no file was written.")

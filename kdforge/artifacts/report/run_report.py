@@ -4,17 +4,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kdforge.api.panel import Panel
+from kdforge.api.data import Dataset
+from kdforge.api.panel import Panel, Reporter
 from kdforge.api.task import Task
-from kdforge.artifacts.record import read_log
 from kdforge.artifacts.report.charts import STUDENT, TEACHER, Rows, curve
+from kdforge.artifacts.report.geometry import Geometry
 from kdforge.artifacts.report.page import write_page
 from kdforge.artifacts.report.paths import listing_of, without_folders
+from kdforge.engine.log import read_log
 from kdforge.engine.scores import shown
 from kdforge.recipe.schema import Recipe
 from kdforge.runtime.console import metric_text
 
 _NOT_CURVES = ("step", "epoch", "stage", "final")
+
+
+def reporters_of(recipe: Recipe, task: Task, data: Dataset) -> list[Reporter]:
+    return [Geometry(data.val), *task.reporters(data)] if recipe.report else []
 
 
 def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str, Any], panels: Sequence[Panel]) -> None:

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,20 +41,21 @@ class Entry:
     """A recipe's runs, a seed each. `advice` is for a teacher with no lead."""
 
     name: str
+    task: Task
     trials: list[Trial]
     baseline: Baseline
     teacher_seconds: float
     advice: str
 
-    @property
+    @cached_property
     def gain(self) -> Difference:
         seeds = min(len(self.trials), len(self.baseline.trials))
-        return paired_difference(_stacked(self.trials[:seeds]), _stacked(self.baseline.trials[:seeds]))
+        return paired_difference(self.task, _scores_of(self.trials[:seeds]), _scores_of(self.baseline.trials[:seeds]))
 
-    @property
+    @cached_property
     def lead(self) -> Difference | None:
         teacher = self.trials[0].teacher
-        return None if teacher is None else paired_difference(teacher, _stacked(self.baseline.trials))
+        return None if teacher is None else paired_difference(self.task, [teacher], _scores_of(self.baseline.trials))
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Row:
 
 def rows_of(entries: list[Entry]) -> list[Row]:
     """Each baseline, with its recipes' teachers above it and its recipes below."""
-    rows = []
+    rows, task = [], entries[0].task
     for baseline in dict.fromkeys(entry.baseline for entry in entries):
         own = [entry for entry in entries if entry.baseline is baseline]
         teachers: dict[tuple[str, Difference | None], list[Entry]] = {}
@@ -86,30 +88,44 @@ def rows_of(entries: list[Entry]) -> list[Row]:
         for users in teachers.values():
             first = users[0].trials[0]
             name = "teacher" if len(teachers) == 1 else f"teacher of {', '.join(entry.name for entry in users)}"
-            scores = [] if first.teacher is None else [float(first.teacher.mean())]
+            scores = [] if first.teacher is None else [float(task.aggregate(first.teacher))]
             seconds = sum(entry.teacher_seconds for entry in users)
             rows.append(Row(name, "teacher", scores, first.record["costs"]["teacher"], seconds, users[0].lead))
-        rows.append(_student_row(baseline.name, "baseline", baseline.trials))
+        rows.append(_student_row(task, baseline.name, "baseline", baseline.trials))
         for entry in own:
             gain, lead = entry.gain, entry.lead
             closed = gain.mean / lead.mean if lead and lead.low > 0 else None
-            rows.append(_student_row(entry.name, "recipe", entry.trials, gain, closed))
+            rows.append(_student_row(task, entry.name, "recipe", entry.trials, gain, closed))
     return rows
 
 
 def _student_row(
-    name: str, role: str, trials: list[Trial], difference: Difference | None = None, closed: float | None = None
+    task: Task,
+    name: str,
+    role: str,
+    trials: list[Trial],
+    difference: Difference | None = None,
+    closed: float | None = None,
 ) -> Row:
     costs = [trial.record["costs"]["student"] for trial in trials]
     cost = {key: statistics.median(each[key] for each in costs) for key in costs[0]}
     seconds = statistics.mean(trial.record["timings"]["steps"] for trial in trials)
     shared = [key for key in trials[0].metrics if all(key in trial.metrics for trial in trials)]
     metrics = {key: statistics.mean(t.metrics[key] for t in trials) for key in shared if not key.startswith("teacher.")}
-    return Row(name, role, _stacked(trials).mean(1).tolist(), cost, seconds, difference, closed, metrics)
+    return Row(
+        name,
+        role,
+        [float(task.aggregate(trial.student)) for trial in trials],
+        cost,
+        seconds,
+        difference,
+        closed,
+        metrics,
+    )
 
 
-def _stacked(trials: list[Trial]) -> np.ndarray:
-    return np.stack([trial.student for trial in trials])
+def _scores_of(trials: list[Trial]) -> list[np.ndarray]:
+    return [trial.student for trial in trials]
 
 
 def table_of(task: Task, rows: list[Row]) -> tuple[list[str], list[list[str]]]:

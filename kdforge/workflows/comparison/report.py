@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kdforge.api.panel import Panel, Picture
 from kdforge.api.task import Task
-from kdforge.artifacts.record import read_log
 from kdforge.artifacts.report.charts import ALONE, STUDENT, TEACHER, curve
 from kdforge.artifacts.report.page import write_page
 from kdforge.artifacts.report.paths import listing_of
 from kdforge.artifacts.report.run_report import curves_panel
+from kdforge.engine.log import read_log
 from kdforge.engine.scores import shown
 from kdforge.recipe.schema import Table
 from kdforge.runtime.console import metric_text

@@ -5,7 +5,7 @@ from kdforge import LossContext, declare
 from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 
 
-@declare(weight="auto", capturable=True)
+@declare(weight="auto", capturable=True, samplewise=True)
 class Attention(MapLoss):
     """Match where in the image each stage is active.
 

@@ -6,7 +6,7 @@ from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 from kdforge_plugins.losses.numerics import kl_rows
 
 
-@declare(weight="auto", capturable=True)
+@declare(weight="auto", capturable=True, samplewise=True)
 class Cwd(MapLoss):
     """Match each channel's distribution over the positions.
 

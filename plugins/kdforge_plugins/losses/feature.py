@@ -13,7 +13,7 @@ class FeaturePair(Pair):
     cosine: NonNegativeFloat | None = None
 
 
-@declare(weight=8, capturable=True)
+@declare(weight=8, capturable=True, samplewise=True)
 class Feature(MapLoss):
     """Match features directly, through a learned projection.
 

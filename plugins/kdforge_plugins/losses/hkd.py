@@ -7,7 +7,7 @@ from kdforge import Outputs, Targets, declare
 from kdforge_plugins.losses.numerics import both, kl_rows
 
 
-@declare(weight=lambda options: 9 if options["standardize"] else 1, capturable=True)
+@declare(weight=lambda options: 9 if options["standardize"] else 1, capturable=True, samplewise=True)
 def hkd(
     student: Outputs,
     teacher: Outputs,

@@ -6,7 +6,7 @@ from kdforge_plugins.losses.maps import Features, MapLoss, pairs
 from kdforge_plugins.losses.numerics import gram_gap
 
 
-@declare(weight="auto", capturable=True)
+@declare(weight="auto", capturable=True, samplewise=True)
 class Nst(MapLoss):
     """Match the spread of spatial patterns over the channels.
 

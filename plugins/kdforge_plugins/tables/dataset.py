@@ -18,8 +18,8 @@ _MOST_NAMED = 1000
 
 @dataclass(eq=False)
 class RowDataset(Dataset):
-    """A subclass gives `rows` and `split_of`. Samples are ordered by their contents, so the same ones in any layout,
-    under any labels, have the same views and share the teacher's store."""
+    """A subclass gives `rows` and `split_of`. Samples are ordered by their contents, so the same ones in any layout
+    make the same batches."""
 
     noun: ClassVar[str]
     """What the samples are called, in the plural."""

@@ -10,18 +10,19 @@ import numpy as np
 from kdforge import UserError, digest, suggest
 from kdforge_plugins.tables.dataset import RowDataset
 from kdforge_plugins.tables.rows import Row, labels_of, some
+from kdforge_plugins.tables.split import ClassSplit
 
 _MARK = r"\W+|[#<]?n/?a>?|nan|null|none|missing|unknown|total"
 
 
 @dataclass(eq=False, kw_only=True)
 class ClassDataset(RowDataset):
-    """A subclass gives `rows` and `new_split`, which has `labels`, `contents` and `class_weights`."""
+    """A subclass gives `rows` and `new_split`."""
 
     balance: Annotated[Literal["none", "sampling", "weights"], "how to even out skewed classes"] = "none"
     class_order: Annotated[tuple[str, ...], "every class, in the order to number them; unset: by name"] = ()
 
-    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> Any:
+    def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ClassSplit:
         raise NotImplementedError
 
     def declared_classes(self) -> list[str]:
@@ -64,13 +65,14 @@ class ClassDataset(RowDataset):
                 f"has classes that the run lacks: {some(unknown)}. {suggest(unknown[0], self.classes)}", "path"
             )
         labels = np.array([numbers.get(row.label, -1) for row in rows], np.int64)
-        contents = digest(b"".join(row.content for row in rows))
-        split = self.new_split([row.source for row in rows], labels, contents, training)
+        keys = b"".join(row.content for row in rows)
+        split = self.new_split([row.source for row in rows], labels, digest(keys), training)
+        split.keys = np.frombuffer(keys, "S16") if self.context.format >= 4 else None
         if training:
             self._balance(split)
         return split
 
-    def _balance(self, split: Any) -> None:
+    def _balance(self, split: ClassSplit) -> None:
         """Every class gets the same total weight, and the labelled rows together keep theirs."""
         counts = np.bincount(split.labels[split.labelled])
         if self.balance == "none" or not counts.any():

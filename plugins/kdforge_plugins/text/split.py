@@ -14,7 +14,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from kdforge import Split, Targets, digest, require
+from kdforge import require
+from kdforge_plugins.tables.split import ClassSplit
 
 VERSION = 1  # of stored outputs: raise it whenever the same text would give other tokens
 _MEASURED_TEXTS = 5000
@@ -94,30 +95,22 @@ def _encoder(spec: TextSpec) -> Any:
 
 
 @dataclass(eq=False)
-class TextSplit(Split):
-    """`contents` is a hash of all the texts, in order."""
-
+class TextSplit(ClassSplit):
     form_type = TextSpec
 
     sources: Sequence[Text]
-    labels: np.ndarray
-    contents: str = ""
-    augment: TextAugment = TextAugment()
-    seed: int = 0
-    class_weights: np.ndarray | None = None
-    sampling_weights: np.ndarray | None = None
+    augment: TextAugment | None = None
 
     def __post_init__(self) -> None:
-        self.labelled = self.labels >= 0
-        views = None if self.augment == TextAugment() else (self.augment, self.seed)
-        self.fingerprint = digest(self.contents, views, VERSION)
+        super().__post_init__()
+        self.augment = None if self.augment == TextAugment() else self.augment
+
+    def code_versions(self) -> object:
+        return VERSION
 
     def unmixed(self) -> TextSplit:
         """The whole texts, which are what the labels are for."""
-        return self if self.augment == TextAugment() else replace(self, augment=TextAugment())
-
-    def subset(self, rows: np.ndarray) -> TextSplit:
-        return TextSplit([self.sources[row] for row in rows], self.labels[rows], digest(self.contents, rows.tobytes()))
+        return replace(self, augment=None) if self.augment else self
 
     def lengths(self, tokenizer: str) -> np.ndarray:
         """In tokens, of some thousands of the texts."""
@@ -129,12 +122,12 @@ class TextSplit(Split):
         share = (self.lengths(spec.tokenizer) > spec.max_length).mean()
         return [f"{max(share, 0.001):.1%} of the texts are cut at {spec.max_length} tokens."] if share else []
 
-    def targets(self, rows: np.ndarray, view: int) -> Targets:
-        labels = self.labels[rows]
-        weights: Any = None if self.class_weights is None else torch.tensor(self.class_weights[labels])
-        return Targets(labels=torch.tensor(labels), indices=torch.tensor(rows), weights=weights)
-
     def inputs(self, rows: np.ndarray, view: int, specs: Sequence[TextSpec]) -> list[dict[str, Tensor]]:
-        draws = {row: random.Random(f"{self.seed}/{view}/{row}") for row in rows.tolist()}
-        texts = {row: [self.augment.changed(part, draws[row]) for part in self.sources[row].parts] for row in draws}
-        return [spec.encoded([texts[row] for row in rows.tolist()]) for spec in specs]
+        texts = [self._viewed(row, view) for row in rows.tolist()]
+        return [spec.encoded(texts) for spec in specs]
+
+    def _viewed(self, row: int, view: int) -> Sequence[str]:
+        if not self.augment:
+            return self.sources[row].parts
+        draw = random.Random(self.seed_of(row, view))
+        return [self.augment.changed(part, draw) for part in self.sources[row].parts]

@@ -1,6 +1,5 @@
 import random
 from dataclasses import dataclass
-from functools import cached_property
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from kdforge import digest
 from kdforge_plugins.tables.archives import unpacked
 from kdforge_plugins.tables.files import files_under
 from kdforge_plugins.tables.labelled import ClassDataset
@@ -33,17 +31,16 @@ class ClipSplit(ImageSplit):
 
     frames: int
 
-    @cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
+    def code_versions(self) -> object:
         decoder = any(isinstance(clip, Video) for clip in self.sources) and version("av")
-        return digest(ImageSplit.fingerprint.func(self), self.frames, decoder, VERSION)  # type: ignore[attr-defined]
+        return super().code_versions(), self.frames, decoder, VERSION
 
     def _sample_shape(self, spec: ImageSpec) -> tuple[int, ...]:
         return self.frames, *spec.size, spec.channels
 
     def _pictures(self, rows: list[int], number: int, sizings: list[Sizing]) -> Pictures:
         def sized(row: int, clip: Any) -> Pictures:
-            phase = random.Random(f"{self._seed_of(row, number)}/time").random() if self.augment else 0.5
+            phase = random.Random(f"{self.seed_of(row, number)}/time").random() if self.augment else 0.5
             with clip.with_filename():
                 frames = clip.frames(self.frames, phase)
             return [list(map(sizing, frames)) for sizing in sizings]

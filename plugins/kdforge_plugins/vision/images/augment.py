@@ -6,12 +6,7 @@ import random
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import numpy as np
-from PIL import Image
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
-
-from kdforge_plugins.vision.images.input_spec import ImageSpec
-from kdforge_plugins.vision.images.resampling import Crop, Span
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, where the frame runs from 0 to 1."""
@@ -110,24 +105,3 @@ def _rectangle(draw: random.Random, areas: tuple[float, float], ratios: tuple[fl
 
 def in_pixels(box: Box, width: int, height: int) -> Corners:
     return round(box[0] * width), round(box[1] * height), round(box[2] * width), round(box[3] * height)
-
-
-def crop_of(pixels: np.ndarray, view: View, spec: ImageSpec) -> Crop:
-    """The part of (H, W, 3) pixels that a view takes, and the part of the model's input that it fills."""
-    height, width = pixels.shape[:2]
-    frame_width, frame_height, slide = float(width), float(height), view.slide if spec.fit == "crop" else 0.5
-    if spec.fit != "squash":
-        frame_width = (min if spec.fit == "crop" else max)(width, height * spec.frame_aspect)
-        frame_height = frame_width / spec.frame_aspect
-
-    def along(size: int, frame: float, start: float, end: float, wanted: int, flip: bool) -> Span:
-        first, length = round((size - frame) * slide + start * frame), max(1, round((end - start) * frame))
-        low, high = min(max(first, 0), size), min(max(first + length, 0), size)
-        filled = (round((low - first) / length * wanted), round((high - first) / length * wanted))
-        return Span(low, high, *(filled if high > low else (0, 0)), flip)
-
-    return Crop(
-        pixels if spec.channels == 3 else np.array(spec.coloured(Image.fromarray(pixels)))[..., None],
-        along(height, frame_height, *view.box[1::2], spec.size[0], view.vertical_flip),
-        along(width, frame_width, *view.box[0::2], spec.size[1], view.flip),
-    )

@@ -13,9 +13,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from kdforge import Console, Split, Targets, digest
+from kdforge import Console, Targets, digest
+from kdforge_plugins.tables.split import ClassSplit
 from kdforge_plugins.vision.images import decode, effects, resampling, store
-from kdforge_plugins.vision.images.augment import Augment, Box, Mix, View, crop_of, draw_mix, draw_view
+from kdforge_plugins.vision.images.augment import Augment, Box, Mix, View, draw_mix, draw_view
+from kdforge_plugins.vision.images.geometry import ViewGeometry
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.images.sizing import WHOLE, ForEvaluation, ForViews, Sizing
 from kdforge_plugins.vision.images.sources import Source
@@ -23,6 +25,7 @@ from kdforge_plugins.vision.images.threads import mapped
 
 VERSION = 2  # of stored outputs: raise it whenever the same image would give another view
 _SMALL_PIXELS = 128 * 128  # up to here Python's overhead is most of the work, so threads don't help
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # so that a pair's key tells which of the two is the partner
 _KEPT_BYTES = min(4_000_000_000, psutil.virtual_memory().total // 6)
 
 Pictures = list[list[np.ndarray]]
@@ -40,59 +43,56 @@ class _Remaining:
 
 
 @dataclass(eq=False)
-class ImageSplit(Split):
-    """With no `augment`, every view is the evaluation view. `contents` is a hash of all the images, in order."""
-
+class ImageSplit(ClassSplit):
     form_type = ImageSpec
 
     sources: Sequence[Source]
-    labels: np.ndarray
-    contents: str = ""
     augment: Augment | None = None
-    seed: int = 0
-    class_weights: np.ndarray | None = None
-    sampling_weights: np.ndarray | None = None
     stored: store.PixelStore = field(default_factory=store.PixelStore)
     _kept: dict[tuple[ImageSpec, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
     _large: bool = True
 
     def __post_init__(self) -> None:
-        self.labelled = self.labels >= 0
+        super().__post_init__()
         self._mixing = self.augment if self.augment and self.augment.mixes else None
+        self._last_ring: tuple[int, np.ndarray] | None = None
 
-    @cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        code = VERSION, decode.VERSION, store.VERSION, self.sources[0].bits if self.sources else 0
+    def code_versions(self) -> object:
         libraries = [version(name) for name in ("pillow", "timm", "torchvision")]
-        views = (self.augment, self.seed) if self.augment else None
-        return digest(self.contents, views, self.labelled.tobytes() if self._mixing else None, code, libraries)
+        return VERSION, decode.VERSION, store.VERSION, self.sources[0].bits if self.sources else 0, libraries
+
+    def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
+        settings, keys = super().cache_keys(view)
+        if self.keys is None or not self._mixing_in(view):
+            return settings, keys
+        words = keys.view("<u8").reshape(-1, 2)
+        return settings, (words ^ words[self._ring(keys, view)] * _ODD).view("S16")[:, 0]
+
+    def geometry(self, row: int, view: int, spec: ImageSpec) -> ViewGeometry:
+        """Of what `inputs` shows of the row's own image."""
+        spec = self._shown(spec)
+        if not self.augment:  # whose kept pixels are cropped already
+            with self.sources[row].with_filename():
+                return ViewGeometry.of(*self.sources[row].image(spec.least_side).size[::-1], spec, None)
+        height, width = self._pictures([row], view, [self._sizing(spec)])[0][0].shape[:2]
+        return ViewGeometry.of(height, width, spec, draw_view(self.augment, self.seed_of(row, view)))
 
     def unmixed(self) -> ImageSplit:
         mixing = self._mixing_in(0)
         return replace(self, augment=replace(mixing, mixup=0.0, cutmix=0.0)) if mixing else self
 
-    def subset(self, rows: np.ndarray) -> ImageSplit:
-        sources, contents = [self.sources[row] for row in rows], digest(self.contents, rows.tobytes())
-        plain: dict[str, Any] = dict.fromkeys(("augment", "class_weights", "sampling_weights"))
-        return replace(self, sources=sources, labels=self.labels[rows], contents=contents, **plain)
-
     def _mixing_in(self, view: int) -> Augment | None:
         return self._mixing if self._mixing and (view + 1) % self._mixing.mix_every == 0 else None
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
-        labels = self.labels[rows]
-        parts = {"labels": labels, "indices": rows}
-        if self.class_weights is not None:
-            parts["weights"] = self.class_weights[labels]
-        if mixing := self._mixing_in(view):
-            mixes, partners = self._mixes(mixing, rows, view)
-            own = np.array([mix.own for mix in mixes], np.float32)
-            parts |= {"mixed_labels": self.labels[partners], "mix": own}
-            if self.class_weights is not None:
-                parts["weights"] = own * parts["weights"] + (1 - own) * self.class_weights[parts["mixed_labels"]]
-        elif self._mixing:  # so that a loss which takes no mixed labels says so on view 0
-            parts |= {"mixed_labels": labels, "mix": np.ones(len(rows), np.float32)}
-        return Targets(**{name: torch.tensor(part) for name, part in parts.items()})
+        targets = super().targets(rows, view)
+        if not (mixing := self._mixing_in(view)):
+            unmixed: dict[str, Any] = {"mixed_labels": targets.labels, "mix": torch.ones(len(rows))}
+            return replace(targets, **unmixed) if self._mixing else targets  # so that view 0 shows that some are
+        mixes, partners = self._mixes(mixing, rows, view)
+        own, other = torch.tensor([mix.own for mix in mixes]), super().targets(partners, view)
+        weights: Any = None if targets.weights is None else own * targets.weights + (1 - own) * other.weights
+        return replace(targets, mixed_labels=other.labels, mix=own, weights=weights)
 
     def prepare(self, rows: np.ndarray, spec: ImageSpec, cache: Path, console: Console, writes: bool) -> None:
         sources = [self.sources[row] for row in rows.tolist()]
@@ -142,7 +142,7 @@ class ImageSplit(Split):
         pictures = self._pictures(rows.tolist(), number, [self._sizing(spec) for spec in specs])
         if not augment:
             return [(torch.from_numpy(np.stack(each)), _Remaining()) for each in pictures]
-        views = [draw_view(augment, self._seed_of(row, number)) for row in rows.tolist()]
+        views = [draw_view(augment, self.seed_of(row, number)) for row in rows.tolist()]
         views = [view for view in views for _ in range(len(pictures[0]) // len(rows))]
         jitter = effects.draw_jitter(augment, views) if augment.jitter else None
         remaining = _Remaining(None, jitter, [view.erased for view in views], mixes)
@@ -183,16 +183,25 @@ class ImageSplit(Split):
             mapped(decode_lacking, lacking, [rows[at] for at in lacking], threads=threads)
         return found
 
-    def _seed_of(self, row: int, view: int) -> str:
-        return f"{self.seed}/{view}/{row}"
-
     def _mixes(self, augment: Augment, rows: np.ndarray, view: int) -> tuple[list[Mix], np.ndarray]:
         """Each row's mix and partner. Labelled rows mix with labelled ones, and the others among themselves."""
-        mixes = [draw_mix(augment, self._seed_of(row, view)) for row in rows.tolist()]
+        mixes = [draw_mix(augment, self.seed_of(row, view)) for row in rows.tolist()]
+        if self.keys is not None:
+            return mixes, self._ring(self.keys, view)[rows]
         pools = (self._pools[int(labelled)] for labelled in self.labelled[rows])
         return mixes, np.array(
             [pool[int(mix.partner_draw * len(pool))] for pool, mix in zip(pools, mixes, strict=True)]
         )
+
+    def _ring(self, keys: np.ndarray, view: int) -> np.ndarray:
+        """Each row's partner is the next in an order that the view draws, so a new row changes just one other's."""
+        if not self._last_ring or self._last_ring[0] != view:
+            lots = keys.view("<u8")[::2] * np.uint64(int(digest(self.seed, view)[:16], 16) | 1)
+            self._last_ring = view, np.empty(len(self), int)
+            for pool in self._pools:
+                order = pool[lots[pool].argsort(kind="stable")]
+                self._last_ring[1][order] = np.roll(order, -1)
+        return self._last_ring[1]
 
     @cached_property
     def _pools(self) -> tuple[np.ndarray, np.ndarray]:
@@ -202,7 +211,10 @@ class ImageSplit(Split):
 def _cropped(
     pictures: list[np.ndarray], views: list[View], spec: ImageSpec, augment: Augment, rest: _Remaining, resamples: bool
 ) -> tuple[Tensor, _Remaining]:
-    crops = [crop_of(pixels, view, spec) for pixels, view in zip(pictures, views, strict=True)]
+    crops = [
+        ViewGeometry.of(len(pixels), pixels.shape[1], spec, view).crop(pixels, spec)
+        for pixels, view in zip(pictures, views, strict=True)
+    ]
     if augment.policy == "none" and not resamples:
         flat, packing = resampling.packed(crops, spec)
         return flat, replace(rest, packing=packing)

@@ -1,0 +1,35 @@
+"""Starts a run in this process or in several. Nothing heavy is imported until then."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kdforge.runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run or comparison: its folder, and what its `result.json` holds."""
+
+    folder: Path
+    record: dict[str, Any]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.record["metrics"]
+
+
+def check_processes(processes: int) -> None:
+    if processes < 1:
+        raise UserError(f"--processes should be 1 or more, not {processes}.")
+
+
+def start(processes: int, **arguments: Any) -> Result:
+    """`execute`, here or in several processes."""
+    if processes > 1:
+        from kdforge.workflows.launch import launch
+
+        return Result(*launch(arguments, processes))
+    from kdforge.workflows.execute import execute
+
+    return Result(*execute(**arguments))

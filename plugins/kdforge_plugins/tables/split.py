@@ -1,0 +1,61 @@
+"""What splits of samples with classes share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from kdforge import Split, Targets, digest
+
+
+@dataclass(eq=False)
+class ClassSplit(Split):
+    """With no `augment`, every view is the evaluation view. `contents` is a hash of all the samples, in order.
+
+    `keys` has each sample's own hash, as "S16". Views are drawn from it and stored under it, so they don't depend on
+    what else the split holds. Without it they go by the row, as in runs from before format 4.
+    """
+
+    sources: Sequence[Any]
+    labels: np.ndarray
+    contents: str = ""
+    augment: Any = None
+    seed: int = 0
+    class_weights: np.ndarray | None = None
+    sampling_weights: np.ndarray | None = None
+    keys: np.ndarray | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.labelled = self.labels >= 0
+
+    def code_versions(self) -> object:
+        """Of all the code that turns a sample into inputs."""
+        raise NotImplementedError
+
+    @cached_property
+    def _settings(self) -> str:
+        return digest((self.augment, self.seed) if self.augment else None, self.code_versions())
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return digest(self.contents, self._settings, self.keys is None, self.labelled.tobytes())
+
+    def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
+        return super().cache_keys(view) if self.keys is None else (self._settings, self.keys)
+
+    def seed_of(self, row: int, view: int) -> str:
+        return f"{self.seed}/{view}/{row if self.keys is None else self.keys[row : row + 1].tobytes().hex()}"
+
+    def subset(self, rows: np.ndarray) -> Self:
+        sources, contents = [self.sources[row] for row in rows], digest(self.contents, rows.tobytes())
+        plain: dict[str, Any] = dict.fromkeys(("augment", "class_weights", "sampling_weights"))
+        keys = None if self.keys is None else self.keys[rows]
+        return replace(self, sources=sources, labels=self.labels[rows], contents=contents, keys=keys, **plain)
+
+    def targets(self, rows: np.ndarray, view: int) -> Targets:
+        labels = self.labels[rows]
+        weights: Any = None if self.class_weights is None else torch.tensor(self.class_weights[labels])
+        return Targets(labels=torch.tensor(labels), indices=torch.tensor(rows), weights=weights)
