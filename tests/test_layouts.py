@@ -13,7 +13,7 @@ import pytest
 import xlsxwriter
 
 import kdforge
-from helpers import dataset, picture
+from helpers import custom, dataset, picture, saved
 from kdforge import UserError
 from kdforge.recipe.load import load_recipe
 from kdforge_plugins.tables import archives
@@ -282,3 +282,47 @@ def test_a_key_of_the_wrong_type_is_named(key):
     write("t.csv", ["path,batch", *(f"cat/{n}.png,{n % 2}" for n in range(4))])
     with pytest.raises(UserError, match=r"data\.(use|" + key + ")"):
         dataset("d", **{key: 0.5})
+
+
+def test_classes_in_file_names_are_not_taken_for_none():
+    put(*[f"train/{name}.{n}.png" for name in ("cat", "basset_hound") for n in range(6)] + ["test1/1.png"])
+    with pytest.raises(UserError, match=r'\(basset_hound, cat\) unless data.class_level = "name"'):
+        dataset("d")
+    assert dataset("d", class_level="name").classes == ["basset_hound", "cat"]
+    assert dataset("d", use="folder").classes == []
+
+
+def test_names_from_cameras_are_no_classes():
+    put(*[f"{name}_{n}.png" for name in ("IMG", "DSC", "Screenshot") for n in range(6)])
+    assert dataset("d").classes == []
+
+
+def test_whole_paths_as_classes():
+    classes = ["a/abbey", "a/arena/outdoor", "b/bazaar/outdoor"]
+    put(*[f"{name}/{n}.png" for name in classes for n in range(4)])
+    with pytest.raises(UserError, match='"path" for the 3 whole paths'):
+        dataset("d")
+    assert dataset("d", class_level="path").classes == classes
+
+
+def test_one_of_several_sets_of_lists_is_chosen_by_its_key():
+    names = [f"{name}/{name}{n}.png" for n in range(6) for name in "ab"]
+    put(*(f"images/{name}" for name in names))
+    Path("d/labels").mkdir()
+    for fold, cut in ((1, 8), (2, 6)):
+        Path(f"d/labels/train{fold}.txt").write_text("\n".join(names[:cut]))
+        Path(f"d/labels/val{fold}.txt").write_text("\n".join(names[cut:]))
+    with pytest.raises(UserError, match=r"data\.tables: .* several tables"):
+        dataset("d")
+    with pytest.raises(UserError, match="matches no file"):
+        dataset("d", tables=["*3.txt"])
+    data = dataset("d", tables=["*1.txt"])
+    assert (len(data.train), len(data.val), data.classes) == (8, 4, ["a", "b"])
+
+
+def test_a_recipes_relative_images_are_found_while_its_layout_is_chosen():
+    put(*(f"pictures/{n}.png" for n in range(12)))
+    Path("d/lists").mkdir()
+    Path("d/lists/all.txt").write_text("\n".join(f"{n}.png {'ab'[n % 2]}" for n in range(12)))
+    tables = {"data": {"path": "lists/all.txt", "images": "pictures"}, "student": custom("plain")}
+    assert load_recipe(saved(tables, "d/recipe.toml")).data.use == "table"

@@ -161,8 +161,8 @@ def test_a_failing_process_stops_all_with_its_error(images, monkeypatch):
 def test_one_process_of_a_machine_writes_the_store(images):
     Path("watch.py").write_text(
         "import os, kdforge.teacher.store as store\n"
-        "write = store.Shelf.write\n"
-        "store.Shelf.write = lambda *given: open('wrote' + os.environ['RANK'], 'w').close() or write(*given)\n"
+        "write = store.Shards.write\n"
+        "store.Shards.write = lambda *given: open('wrote' + os.environ['RANK'], 'w').close() or write(*given)\n"
     )
     kdforge.run(recipe(images, plugins=["watch.py"]), set=["teacher.cache=false"], processes=2)
     assert [file.name for file in Path().glob("wrote*")] == ["wrote0"]

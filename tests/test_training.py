@@ -33,7 +33,7 @@ from kdforge_plugins.evaluators.relation import Relation
 def test_a_run_learns_and_leaves_its_folder(images, capsys):
     assert main(["run", saved(recipe(images, train={"epochs": 6})), "--out", "out"]) == 0
     result = json.loads(Path("out/result.json").read_text())
-    assert (result["format"], result["classes"]) == (3, ["blue", "green", "red"])
+    assert (result["format"], result["classes"]) == (4, ["blue", "green", "red"])
     assert result["samples"] == {"train": 60, "labelled": 48, "val": 23}
     assert (
         min(result["metrics"][name] for name in ("student.top1", "teacher.top1", "relation.distance_correlation")) > 0.9

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kdforge.recipe.options import options_of, validate
+from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
 from kdforge.runtime.errors import UserError
 
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from kdforge.api.data import Reading
 
 
-def recognise(registry: Registry, path: Path, task: str | None, options: Mapping[str, Any]) -> str:
-    """Of the readings that fit best, the one that leaves nothing unexplained."""
+def recognise(
+    registry: Registry, path: Path, task: str | None, options: Mapping[str, Any], source: Source | None = None
+) -> str:
+    """Of the readings that fit best, the one that leaves nothing unexplained. `options` come from `source`."""
     if not path.exists():
         raise UserError(f"{path} does not exist.", "path")
     datasets: dict[str, Any] = {}
@@ -22,7 +25,9 @@ def recognise(registry: Registry, path: Path, task: str | None, options: Mapping
         with suppress(UserError):  # a broken plugin stops only the recipes that name it
             datasets[name] = registry.find("dataset", name).load()
     readings = {
-        name: each.reading(path, _valid(each, options)) for name, each in datasets.items() if task in (None, each.task)
+        name: each.reading(path, _valid(each, options, source))
+        for name, each in datasets.items()
+        if task in (None, each.task)
     }
     if not (fit := max((reading.fit for reading in readings.values()), default=0)):
         raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")
@@ -36,13 +41,14 @@ def recognise(registry: Registry, path: Path, task: str | None, options: Mapping
     raise UserError(f"{path} {found}. Choose here:{''.join(_line(name, best[name]) for name in best)}", "use")
 
 
-def _valid(dataset: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def _valid(dataset: Any, options: Mapping[str, Any], source: Source | None) -> dict[str, Any]:
     """A key that is wrong is reported once the data set is known."""
     valid, known = dict[str, Any](), frozenset(options_of(dataset))
     for key in known & options.keys():
         with suppress(UserError):
             valid |= validate(dataset, {key: options[key]}, skip=known - {key})
-    return valid
+    paths = {key: value for key, value in valid.items() if isinstance(value, Path)}
+    return valid | {key: source.locate(f"data.{key}", path) for key, path in paths.items() if source}
 
 
 def _line(name: str, reading: Reading) -> str:

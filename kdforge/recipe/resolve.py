@@ -114,7 +114,7 @@ class Resolver:
         """Switch to the data set that fits the path, and drop the options that only the old one had."""
         old: Any = self._factory("dataset", "data", table) if "use" in table else None
         path = self.source.locate("data.path", Path(table["path"]))
-        table["use"] = recognise(self.registry, path, old and old.task, table)
+        table["use"] = recognise(self.registry, path, old and old.task, table, self.source)
         if old:
             stale = options_of(old).keys() - options_of(self.registry.find("dataset", table["use"]).load()).keys()
             for key in (stale | set(old.located_by)) - {"path"}:

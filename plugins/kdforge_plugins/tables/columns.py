@@ -55,10 +55,12 @@ class Reader:
             named = [table for table in by_split[split] if table.stem.lower() in self.splits] or by_split[split]
             named = [table for table in named if table.suffix.lower() in PLAIN_ENDINGS] or named
             if len(named) > 1 and named[0].stem.lower() not in self.splits and split == "train":
+                chooses = hasattr(self.options, "tables")
+                advice = "Name here those to read." if chooses else "Give the path of the one with the labels."
                 raise UserError(
                     f"{path} holds several tables ({some(table.name for table in named)}) that could be its {split} "
-                    "split. Give the path of the one with the labels, or move the others away.",
-                    "path",
+                    f"split. {advice}",
+                    "tables" if chooses else "path",
                 )
             chosen += [(table, split) for table in named]
         if not chosen:

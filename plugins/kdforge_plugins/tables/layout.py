@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kdforge import UserError
 from kdforge_plugins.tables.rows import SPLITS, UNLABELLED, some, split_in_name, words_of
@@ -16,6 +16,10 @@ Listing = list[tuple[Parts, str]]
 
 _CONTAINERS = {"images", "image", "imgs", "img", "jpg", "jpeg", "png", "jpegimages", "photos", "pictures", "data"}
 _COMPANIONS = {"masks", "annotations", "labels", "trimaps", "segmentations", "thumbnails"}
+_STOCK_NAMES = {"img", "dsc", "dscn", "dscf", "pxl", "dji", "gopr", "vid", "screenshot", "scan", "frame", "page", "pic"}
+_STOCK_NAMES |= {"image", "photo", "picture", "sample", *SPLITS}
+
+Level = int | Literal["path", "name"] | None
 
 
 class Place(NamedTuple):
@@ -33,8 +37,8 @@ class Layout:
     level: str = ""
 
 
-def layout_of(found: Listing, level: int | None = None, exclude: Collection[str] = ()) -> Layout:
-    """`level` counts folders below the split from 1, or from the innermost as -1."""
+def layout_of(found: Listing, level: Level = None, exclude: Collection[str] = ()) -> Layout:
+    """`level` counts folders below the split from 1, or from the innermost as -1. "path" takes them all."""
     found = [(parts, path) for parts, path in found if set(exclude).isdisjoint(parts)]
     while (only := _only_folder(found)) and split_in_name(only, SPLITS) in (None, "train") and _wraps(found, only):
         found = [(parts[1:], path) for parts, path in found]
@@ -49,11 +53,27 @@ def layout_of(found: Listing, level: int | None = None, exclude: Collection[str]
     folders: dict[str, Counter[Parts]] = defaultdict(Counter)
     for top, listing in by_top.items():
         folders[splits.get(top, "train")].update(parts for parts, _ in listing if _label(parts))
-    classes, nesting = _classes_of(folders, level)
+    classes, nesting = ({}, "") if level == "name" else _classes_of(folders, level)
     places = [
-        Place(path, splits.get(top, "train"), classes.get(parts)) for top in by_top for parts, path in by_top[top]
+        Place(path, splits.get(top, "train"), class_in_name(path) if level == "name" else classes.get(parts))
+        for top in by_top
+        for parts, path in by_top[top]
     ]
     return Layout(places, _outside(found, splits), nesting)
+
+
+def class_in_name(path: str) -> str | None:
+    """What comes before a file's number, as in `cat.12.jpg` or `basset_hound_3.jpg`."""
+    numbered = re.fullmatch(r"(\D*[^\W\d_])[\W_]*\d+\)?", Path(path).stem)
+    return numbered[1] if numbered and _label((numbered[1],)) else None
+
+
+def classes_in_names(paths: Iterable[str]) -> list[str]:
+    """Empty unless nearly every name has one, they repeat, and no camera or program chose them."""
+    counts = Counter(map(class_in_name, paths))
+    classes = sorted(name for name in counts if name and _STOCK_NAMES.isdisjoint(words_of(name)))
+    is_plain = len(classes) > 1 and sum(counts[name] for name in classes) >= max(0.9 * counts.total(), 3 * len(classes))
+    return classes if is_plain else []
 
 
 def top_level_layout(found: Listing) -> Layout:
@@ -67,6 +87,11 @@ def top_level_layout(found: Listing) -> Layout:
         if not splits or (parts and parts[0] in splits)
     ]
     return Layout(places, _outside(found, splits))
+
+
+def is_class_folder(parts: Parts) -> bool:
+    """Whether the innermost of these folders could be a class by its name."""
+    return bool(parts) and parts[-1].lower() not in _CONTAINERS and not split_in_name(parts[-1], SPLITS)
 
 
 def _label(parts: Parts) -> str | None:
@@ -134,10 +159,12 @@ def _refuse_twice_named(splits: dict[str, str]) -> None:
             raise UserError(f"{' and '.join(names)} both name the {split} split. Name one in data.exclude.", "path")
 
 
-def _classes_of(folders: dict[str, Counter[Parts]], level: int | None) -> tuple[dict[Parts, str], str]:
+def _classes_of(folders: dict[str, Counter[Parts]], level: Level) -> tuple[dict[Parts, str], str]:
     """From each split's folders and their sizes, each folder's class. Also a sentence, if they are nested."""
     every = sum(folders.values(), Counter[Parts]())
-    if level:
+    if level == "path":
+        return {parts: "/".join(parts) for parts in every}, ""
+    if isinstance(level, int) and level:
         return {
             parts: parts[min(level, len(parts)) - 1 if level > 0 else max(level, -len(parts))] for parts in every
         }, ""
@@ -157,8 +184,9 @@ def _classes_of(folders: dict[str, Counter[Parts]], level: int | None) -> tuple[
         nesting = f"The classes are the innermost folders. data.class_level = 1 would give {some(tops, 3)}."
         return {parts: holder[-1] for parts, holder in holders.items()}, nesting
     raise UserError(
-        f"the folders are nested, and either level could be the classes. Set this to 1 for the {len(tops):,} outermost "
-        f"({some(tops, 3)}), or to -1 for the {len(names):,} innermost ({some(names, 3)}).",
+        f"the folders are nested, and more than one level could be the classes. Set this to 1 for the {len(tops):,} "
+        f"outermost ({some(tops, 3)}), to -1 for the {len(names):,} innermost ({some(names, 3)}), or to "
+        f'"path" for the {len(every):,} whole paths ({some(sorted(map("/".join, every)), 2)}).',
         "class_level",
     )
 

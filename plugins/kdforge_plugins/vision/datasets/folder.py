@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from kdforge import Reading, UserError
 from kdforge_plugins.tables.archives import is_archive, unpacked
 from kdforge_plugins.tables.dataset import RowDataset
-from kdforge_plugins.tables.layout import Listing, layout_of, top_level_layout
+from kdforge_plugins.tables.layout import Level, Listing, layout_of, top_level_layout
 from kdforge_plugins.tables.rows import Row, some
 from kdforge_plugins.vision.datasets.files import images_under, in_common_formats
 from kdforge_plugins.vision.datasets.image_set import ImageDataset
@@ -22,7 +22,7 @@ class InFolders(RowDataset):
     exclude: Annotated[tuple[str, ...], "names of folders to leave out"] = ()
 
     def rows_in_folders(
-        self, find: Callable[[Path], Listing], source_at: Callable[[str], Any], level: int | None
+        self, find: Callable[[Path], Listing], source_at: Callable[[str], Any], level: Level
     ) -> list[Row]:
         """A row for each sample that `find` lists."""
         folder = unpacked(self.path)
@@ -41,7 +41,9 @@ class InFolders(RowDataset):
         return [Row(source_at(path), label, split) for path, split, label in layout.places]
 
 
-ClassLevel = Annotated[int | None, "of nested folders, the classes: 1 for the outermost, -1 for the innermost"]
+ClassLevel = Annotated[
+    Level, "the classes: 1 for the outermost folders, -1 for the innermost, the whole `path`, or each file's `name`"
+]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -58,6 +60,9 @@ class Folder(InFolders, ImageDataset):
         if not (path.is_dir() or is_archive(path)):
             return Reading(0)
         survey = Survey(unpacked(path), options)
+        if not options.get("class_level") and (named := survey.classes_in_names()):
+            unread = f'the classes in their names ({some(named, 3)}) unless data.class_level = "name"'
+            return Reading(1, "images with no labels", [unread])
         if not survey.side_files:
             return Reading(1)
         if survey.folder_classes:

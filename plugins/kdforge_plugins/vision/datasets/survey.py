@@ -10,8 +10,8 @@ from typing import Any
 
 from kdforge import UserError
 from kdforge_plugins.tables.columns import is_predictions, is_submission
-from kdforge_plugins.tables.files import is_litter
-from kdforge_plugins.tables.layout import Place, layout_of
+from kdforge_plugins.tables.files import files_under, is_litter
+from kdforge_plugins.tables.layout import Place, classes_in_names, is_class_folder, layout_of
 from kdforge_plugins.tables.table_file import ENDINGS, TableFile, read_any, read_lines
 from kdforge_plugins.vision.datasets.files import PICTURE_ENDINGS
 from kdforge_plugins.vision.datasets.locate import Locator
@@ -74,6 +74,15 @@ class Survey:
     def folder_classes(self) -> list[str]:
         classes = sorted({place.label for place in self.places if place.label})
         return classes if len(classes) > 1 else []
+
+    def classes_in_names(self) -> list[str]:
+        """Of the training images, where the folders give none."""
+        pictures = (parts for parts, path in files_under(self.root) if path.lower().endswith(PICTURE_ENDINGS))
+        if (
+            is_class_folder(next(pictures, ())) or self.folder_classes
+        ):  # the first file spares most data a whole listing
+            return []
+        return classes_in_names(place.path for place in self.places if place.split == "train")
 
     @cached_property
     def table_files(self) -> dict[Path, TableFile]:

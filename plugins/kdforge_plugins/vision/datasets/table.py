@@ -42,6 +42,7 @@ class Table(ImageDataset):
 
     path: Annotated[Path, "the table, or the folder or archive that holds it"]
     images: Annotated[Path | None, "the folder that the images are under; unset: the table's"] = None
+    tables: Annotated[tuple[str, ...], "of a folder's tables, those to read: names, or patterns with `*`"] = ()
     image_column: Column = None
     label_column: LabelColumn = None
     split_column: Column = None
@@ -62,7 +63,7 @@ class Table(ImageDataset):
             return Reading(3 if path.suffix.lower() in _PLAIN or (is_other and _names_images(path, options)) else 0)
         survey, plain = Survey(path, options), tables_at(path, _PLAIN)
         keys = SimpleNamespace(**{f"{role}_column": None for role in _NAMES} | dict(options))
-        if (plain or survey.table_files) and (keys.label_column or keys.image_column):
+        if (plain or survey.table_files) and (keys.label_column or keys.image_column or options.get("tables")):
             return Reading(3)
         for table in plain:
             with suppress(UserError):
@@ -106,6 +107,11 @@ class Table(ImageDataset):
         plain = tables_at(path, _PLAIN)
         if path.is_file() or self.reads_plainly:
             return plain
+        if self.tables:
+            if not (chosen := [file for file in survey.side_files if any(map(file.match, self.tables))]):
+                names = [file.name for file in survey.side_files]
+                raise UserError(f"matches no file in {path}. {suggest(self.tables[0], names)}", "tables")
+            return chosen
         named = [table for table in plain if table.stem.lower() in SPLITS]
         return list(dict.fromkeys([*survey.table_files, *named])) if survey.table_files else plain
 
@@ -119,7 +125,7 @@ class Table(ImageDataset):
     def _read(self, reader: Reader, survey: Survey, table: Path, split: str) -> Iterator[tuple[str, Row, str | None]]:
         table_file = (
             survey.table_files[table]
-            if self.path.is_dir() and table in survey.table_files
+            if unpacked(self.path).is_dir() and table in survey.table_files
             else survey.table_file(table)
         )
         table_file, locator = _with_columns_found(reader, survey, table_file), survey.locator
@@ -135,7 +141,7 @@ class Table(ImageDataset):
                     cell["fold"],
                 )
             elif found:
-                reader.faults.append(f'{place}: "{cell["image"]}" could be any of {some(found, 3)}')
+                reader.faults.append(f'{place}: "{cell["image"]}" could be any of {some(found, 3)}. Set data.images')
             else:
                 reader.faults.append(f'{place}: no image "{cell["image"] or ""}" under {locator.root}')
         self.console.note(reader.describe(table_file) + " The labels are the folders." * bool(in_folders))
