@@ -99,6 +99,15 @@ def test_a_teacher_that_is_ahead_keeps_its_terms_at_their_full_weights(images):
     assert log(optional.folder) == log(kdforge.run(tables | {"loss": {"ce": {}, "hkd": {"weight": 5}}}).folder)
 
 
+def test_a_teacher_that_is_not_measurably_behind_is_kept(images):
+    """Both get the easy withheld samples right, which says nothing of harder ones."""
+    tables = recipe(images, train={"epochs": 10}, loss={"ce": {}, "hkd": OPTIONAL})
+    result = kdforge.run(tables, set={"teacher.audition": 30})
+    assert result.record["audition"]["teacher"] <= result.record["audition"]["student"]
+    assert "dropped" not in result.record["audition"]
+    assert "loss.hkd" in log(result.folder)[0]
+
+
 def test_a_student_is_judged_by_its_features_and_not_by_an_untrained_head(images):
     result = kdforge.run(recipe(images, loss={"ce": {}, "hkd": OPTIONAL}), set={"teacher.audition": 1})
     assert result.record["audition"]["student"] > 0.75

@@ -91,9 +91,14 @@ def _audition(parts: Parts, plan: Plan, context: ModelContext) -> dict[str, Any]
         finding = f"The teacher is ahead of a short run of the student alone ({figures})."
         console.note(finding)
         return record | {"finding": finding}
+    # Withheld samples can have near twins in training, on which both models score so high that a few decide.
+    if optional and not paired_difference(task, [taught], [alone]).high < 0:
+        finding = f"The teacher is about level with a short run of the student alone ({figures}), so it is kept."
+        console.note(finding)
+        return record | {"finding": finding}
     action = f": {task.weak_teacher_advice(recipe.teacher.to_table())}"
     if optional:
-        console.note(f"The teacher has no lead ({figures}), so each of its terms gets a trial.")
+        console.note(f"The teacher is behind the student alone ({figures}), so each loss that reads it gets a trial.")
         record |= trials.try_each(optional, alone)
         action = f", so {_in_words(record['dropped'], [name for name in optional if name not in record['dropped']])}"
     finding = f"The teacher is no better than the student alone ({figures}){action}."
