@@ -337,3 +337,12 @@ def test_a_colour_profile_is_applied(mode, kind):
     image = Image.new("RGB", (8, 8), (204, 51, 0)).convert(mode)
     for profile, expected in ((swapped, (0, 51, 204)), (srgb, (204, 51, 0)), (b"damaged", (204, 51, 0))):
         assert decode(encoded(image, kind, icc_profile=profile)).getpixel((0, 0)) == pytest.approx(expected, abs=3)
+
+
+def test_a_mixed_sample_weighs_what_its_two_labels_do():
+    sources, rows = [Pixels(np.zeros((4, 4), np.uint8), "")] * 6, np.arange(6)
+    split = ImageSplit(sources, rows % 2, augment=Augment(mixup=1), class_weights=np.float32([1, 5]))
+    targets = split.targets(rows, 0)
+    share_of_ones = targets.mix * targets.labels + (1 - targets.mix) * targets.mixed_labels
+    assert (targets.labels != targets.mixed_labels).any()
+    torch.testing.assert_close(targets.weights, 1 + 4 * share_of_ones)

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 import kdforge
-from helpers import custom, dataset, log, output, supervised
+from helpers import custom, dataset, log, output, supervised, write_noise
 from kdforge import SampleHashes, UserError
+from kdforge.recipe.load import load_recipe
 from kdforge_plugins.tables.rows import Row
 from kdforge_plugins.tables.splitting import clusters_of, held_out
 from kdforge_plugins.vision.images.likeness import likeness, sample_hashes
@@ -234,3 +235,11 @@ def test_select_chooses_on_withheld_training_samples():
 def test_a_union_of_records_holds_what_either_does(first, second, sought):
     first_hashes, second_hashes, hashes = (SampleHashes.of([n.to_bytes(8) for n in s]) for s in (first, second, sought))
     assert hashes.among(first_hashes | second_hashes).tolist() == [n in first | second for n in sought]
+
+
+def test_a_holdout_takes_only_samples_that_no_model_trained_on():
+    data = write_noise("data")
+    first = dataset(data, holdout=0.25)
+    tables = {"data": {"path": str(data), "holdout": 0.25, "seed": 1}, "student": custom("plain")}
+    context = kdforge.DataContext(kdforge.Console(), trained=first.train.hashes)
+    assert set(load_recipe(tables).data.build(context).val.hashes.exact) == set(first.val.hashes.exact)

@@ -33,7 +33,6 @@ class Graphs:
         self._turn, self._is_possible = 0, True
         self._teacher_keys: list[str] = []
         self._recording: _Recording | None = None
-        self.replays = 0
 
     def run(self, passes: Passes, settings: Any, batch: Batch, seed: Seed) -> Tensor:
         """`settings` must change whenever `passes` would do something else with tensors of the same shapes."""
@@ -49,7 +48,6 @@ class Graphs:
         if self._recording is None:
             with self._on_own_stream():
                 self._recording = _Recording(passes, batch.counts, given, self._parameters)
-        self.replays += 1
         return self._recording.replay(given, seed)
 
     def _rehearse(self, passes: Passes, batch: Batch, seed: Seed) -> Tensor:

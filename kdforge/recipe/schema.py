@@ -73,7 +73,9 @@ class Teaching:
 
     cache: Annotated[bool | None, "store the outputs; unset: only when `augment.views` is set"] = None
     cache_gb: Annotated[PositiveFloat, "most that one run stores; past it the teacher runs live"] = 20.0
-    audition: Annotated[NonNegativeInt, "steps of the student alone, to find a teacher with no lead and act on it"] = 0
+    audition: Annotated[
+        NonNegativeInt, "steps of a short run of the student alone, to check that the teacher is better"
+    ] = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,10 +43,10 @@ def export(
     with named_by_a_folder(trust_code), explained():
         student, _, classes = load_student(path, console)
         rounds = int8 or student.quantised
-        scoring = prepare_scoring(path, student, classes, data, console, must_score=False, with_training=rounds)
-        parts, plan, target = scoring.parts, scoring.plan, _target(path, out, student, settings)
-        exporter = Exporter(plan.recipe.task.use, parts.task, parts.data, plan.split, console)
-        rows = _export(exporter, student, settings, path, target, scoring.trained, scoring.may_score)
+        with prepare_scoring(path, student, classes, data, console, must_score=False, with_training=rounds) as scoring:
+            parts, plan, target = scoring.parts, scoring.plan, _target(path, out, student, settings)
+            exporter = Exporter(plan.recipe.task.use, parts.task, parts.data, plan.split, console)
+            rows = _export(exporter, student, settings, path, target, scoring.trained, scoring.may_score)
     _show(console, parts.task, rows, target)
     return target
 

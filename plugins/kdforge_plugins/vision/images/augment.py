@@ -27,7 +27,7 @@ Portion = Annotated[float, Field(gt=0, le=1)]
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    crop: Annotated[Literal["resized", "padded", "none"], "a random part of the frame, a random shift, or neither"] = (
+    crop: Annotated[Literal["resized", "padded", "none"], "a random part of the image, a random shift, or neither"] = (
         "resized"
     )
     scale: Annotated[tuple[Portion, Portion], AfterValidator(_rising), "a resized crop's share of the area"] = (

@@ -16,7 +16,7 @@ _LEAST_STRIDED = 16  # channels
 
 class DepthwiseConv2d(nn.Conv2d):
     def _conv_forward(self, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not _is_eager_training(maps):
+        if not _is_eager_training(self, maps):
             return super()._conv_forward(maps, weight, bias)
         return _biased(depthwise.convolve(maps, weight, self.stride, self.padding), bias)
 
@@ -30,7 +30,7 @@ class SameDepthwiseConv2d(DepthwiseConv2d):
 
 class WinogradConv2d(nn.Conv2d):
     def _conv_forward(self, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not (_is_eager_training(maps) and (convolve := winograd.way(maps))):
+        if not (_is_eager_training(self, maps) and (convolve := winograd.way(maps))):
             return super()._conv_forward(maps, weight, bias)
         return _biased(convolve(maps, weight), bias)
 
@@ -84,8 +84,8 @@ def _combined(faster: type, own: type) -> type:
     return faster if own is nn.Conv2d else type(faster.__name__, (faster, own), {})
 
 
-def _is_eager_training(maps: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+def _is_eager_training(conv: nn.Module, maps: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not (conv.training or torch.is_grad_enabled()):
         return False
     return maps.ndim == 4 and maps.is_contiguous(memory_format=torch.channels_last)
 
