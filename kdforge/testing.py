@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from kdforge.api.loss import LossContext, traits_of
-from kdforge.api.outputs import STAGES, Outputs, Targets
+from kdforge.api.outputs import EXTRA_PREFIX, STAGES, Outputs, Targets
 from kdforge.engine.objective import instantiate
 from kdforge.recipe.options import validate
 from kdforge.recipe.schema import Part
@@ -22,7 +23,7 @@ _LARGEST_SOUND_WEIGHT = 1e5  # a loss that needs more has a gradient made mostly
 Parts = dict[str, Tensor]
 
 
-def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
+def check_loss(loss: str | Callable[..., Any], *, extras: Mapping[str, Tensor] | None = None, **options: Any) -> None:
     """Raise AssertionError unless a loss, given by its installed name or as its factory, keeps the contract.
 
     On outputs with the scales of a real ResNet and CoAtNet, and with labelled and unlabelled rows, it must give a
@@ -30,12 +31,19 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
     finite with duplicate samples, no labels, mixed labels, and outputs rounded to 16 bits. Unless it declares
     `order_matters`, reordering the batch must not change its value. If it declares `samplewise`, its value must be
     the mean of its values on two parts of the batch, weighted by their sizes.
+
+    `extras` has examples of any other parts that it reads, by names such as "student.scores" and "targets.classes".
     """
     factory = Registry().find("loss", loss).load() if isinstance(loss, str) else loss
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         part = Part("", getattr(factory, "__name__", "loss"), factory, validate(factory, options))
         student, teacher, targets = _student(), _teacher(), _targets()
+        student, teacher = (
+            student | _extras(extras, "student.", EXTRA_PREFIX),
+            teacher | _extras(extras, "teacher.", EXTRA_PREFIX),
+        )
+        targets = replace(targets, extras=_extras(extras, "targets."))
         labels = torch.cat([targets.labels, torch.arange(_SAMPLES - _BATCH) % _CLASSES])
         built = instantiate(part, LossContext(_outputs(student), _outputs(teacher), _SAMPLES, labels))
         weight = traits_of(factory).default_weight(part.options)
@@ -61,7 +69,10 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
             "with mixed labels",
         )
         for dtype in (torch.bfloat16, torch.float16):
-            rounded = ({key: part.to(dtype).float() for key, part in side.items()} for side in (student, teacher))
+            rounded = (
+                {key: part.to(dtype).float() if part.is_floating_point() else part for key, part in side.items()}
+                for side in (student, teacher)
+            )
             low, _ = _run(built, next(rounded), next(rounded), targets, f"with outputs rounded to {dtype}")
             _expect(
                 abs(low - value) <= 0.05 * abs(value), f"rounding to {dtype} moves the value from {value:g} to {low:g}"
@@ -85,7 +96,7 @@ def check_loss(loss: str | Callable[..., Any], **options: Any) -> None:
 
 
 def _value_on(rows: Tensor, loss: Any, student: Parts, teacher: Parts, targets: Targets) -> float:
-    taken = Targets(labels=targets.labels[rows], indices=targets.indices[rows], truth=targets.truth[rows])
+    taken = Targets(**tree_map_only(Tensor, lambda part: part[rows], vars(targets)))
     return _run(loss, _rows(student, rows), _rows(teacher, rows), taken, "on some of the rows")[0]
 
 
@@ -93,7 +104,8 @@ def _run(loss: Any, student: Parts, teacher: Parts, targets: Targets, case: str)
     """The value and the norm of the student's gradient, from a fresh copy with the same random numbers."""
     loss = copy.deepcopy(loss)
     student, teacher = (
-        {key: part.clone().requires_grad_() for key, part in side.items()} for side in (student, teacher)
+        {key: part.clone().requires_grad_(part.is_floating_point()) for key, part in side.items()}
+        for side in (student, teacher)
     )
     torch.manual_seed(1)
     value = loss(_outputs(student), _outputs(teacher), targets)
@@ -138,13 +150,24 @@ def _targets() -> Targets:
     return Targets(labels=labels, indices=torch.arange(_BATCH), truth=torch.rand(_BATCH, 3, 8, 8))
 
 
+def _extras(given: Mapping[str, Tensor] | None, old: str, new: str = "") -> Parts:
+    """Those whose names begin with `old`, with a whole batch of rows."""
+    own = {name.removeprefix(old): part for name, part in (given or {}).items() if name.startswith(old)}
+    return {new + name: part.detach()[torch.arange(_BATCH) % len(part)] for name, part in own.items()}
+
+
 def _rows(parts: Parts, rows: Tensor) -> Parts:
     return {key: part[rows] for key, part in parts.items()}
 
 
 def _outputs(parts: Mapping[str, Tensor]) -> Outputs:
     """A feature that is no stage is a sequence, whatever its name."""
+    extras = {key.removeprefix(EXTRA_PREFIX): part for key, part in parts.items() if key.startswith(EXTRA_PREFIX)}
     features = defaultdict(lambda: parts["sequence"], {name: parts[name] for name in STAGES})
     return Outputs(
-        logits=parts["logits"], embedding=parts["embedding"], prediction=parts["prediction"], features=features
+        logits=parts["logits"],
+        embedding=parts["embedding"],
+        prediction=parts["prediction"],
+        features=features,
+        extras=extras,
     )

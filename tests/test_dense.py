@@ -66,6 +66,30 @@ def test_a_loss_that_is_not_samplewise_may_not_say_so():
         check_loss(centred)
 
 
+def test_a_loss_on_extras_can_be_checked():
+    def pixels(student, teacher, targets):
+        return torch.nn.functional.cross_entropy(student.extras["scores"], targets.extras["classes"], ignore_index=0)
+
+    extras = {"student.scores": torch.randn(7, 3, 2, 2), "targets.classes": torch.randint(3, (7, 2, 2))}
+    check_loss(pixels, extras=extras)
+    with pytest.raises(AssertionError, match="declares `samplewise`"):
+        check_loss(declare(samplewise=True)(pixels), extras=extras)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("def aggregate", "def unused", "needs its own `aggregate`"),
+        ("*scores.T", "scores.clamp()", "failed on a NumPy"),
+    ],
+)
+def test_a_mistake_in_a_tasks_score_shows_before_training(old, new, message):
+    Path("mine.py").write_text(Path(RECIPE["plugins"][0]).read_text().replace(old, new))
+    with pytest.raises(kdforge.UserError, match=message):
+        kdforge.run(RECIPE | {"plugins": ["mine.py"]}, out="out")
+    assert not Path("out").exists()
+
+
 def test_a_comparison_goes_by_the_tasks_own_score():
     result = kdforge.compare(RECIPE, seeds=2, out="out")
     row = next(row for row in result.record["rows"] if row["role"] == "recipe")
@@ -103,11 +127,15 @@ def test_jagged_scores_are_padded_across_batches():
         def scores(self, outputs, targets):
             return outputs.extras.get("hits")
 
+        def aggregate(self, scores):
+            return np.nansum(scores)
+
     scores = Scores(Detection())
     for batch in ([[1.0], []], [[2.0, 3.0]]):
         hits = torch.nested.nested_tensor(list(map(torch.tensor, batch)), layout=torch.jagged)
         scores.update(Outputs(extras={"hits": hits}), Outputs(), Targets())
     np.testing.assert_array_equal(scores.of("student"), [[1, math.nan], [math.nan, math.nan], [2, 3]])
+    assert scores.total("student") == 6
 
 
 @given(

@@ -192,3 +192,10 @@ def test_a_run_stopped_during_its_export_finishes_it_on_resume(images):
     kdforge.resume(folder)
     assert (folder / "exports/student.pt2").exists()
     assert (folder / "student/model.safetensors").stat().st_mtime_ns == before
+
+
+def test_a_student_too_large_for_onnx_is_refused_before_it_trains(images, monkeypatch):
+    monkeypatch.setattr(exporting, "_MOST_ONNX_BYTES", 100)
+    with pytest.raises(kdforge.UserError, match=r"export\.format: .* 2 GB"):
+        kdforge.run(supervised(images, export={}), out="out")
+    assert not Path("out").exists()

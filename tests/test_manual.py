@@ -1,5 +1,6 @@
 """The manual's commands and recipes, followed on tiny data with tiny models."""
 
+import json
 import re
 import shlex
 import shutil
@@ -56,6 +57,13 @@ def test_the_example_for_images_can_be_followed(capsys):
     shutil.copy(next(Path("pets/red").iterdir()), "cat.jpg")
     Path("pets.toml").write_text(blocks("images.md", "toml")[0])
     assert follow("images.md", "pets.toml", capsys)[-1].count(".png") == 2
+
+
+def test_the_example_for_dense_outputs_can_be_followed(capsys):
+    Path("segment.py").write_text(blocks("dense.md", "python")[0])
+    Path("segment.toml").write_text(blocks("dense.md", "toml")[0])
+    assert "segmenter" in follow("dense.md", "none", capsys)[0]
+    assert json.loads(Path("runs/segment/result.json").read_text())["scores"]["student"] > 0.9
 
 
 @pytest.mark.parametrize(("page", "shipped"), [("text", "bert"), ("super_resolution",) * 2, ("clips",) * 2])

@@ -536,3 +536,9 @@ def test_swapped_convolutions_compute_the_same_and_are_put_back(model, only_avx2
     assert (swapped - plain).norm() < 1e-4 * plain.norm()
     assert repr(net) == before
     assert torch.equal(net(images), plain)
+
+
+def test_a_probed_teachers_size_leaves_out_the_classes_that_it_does_not_use(images):
+    teacher = {"use": "timm", "model": "test_resnet", "pretrained": False, "size": 32}
+    counted = kdforge.run(recipe(images, teacher=teacher, train={"max_steps": 1})).record["costs"]["teacher"]
+    assert counted["parameters"] == sum(p.numel() for p in timm.create_model("test_resnet", num_classes=3).parameters())

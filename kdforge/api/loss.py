@@ -59,7 +59,7 @@ def declare[Declared](
     order_matters: its value changes when the batch is reordered, as it does with random numbers drawn by row.
     reads: outputs that it reads only now and then, such as "teacher.embedding". Evaluators may declare this too.
     capturable: it may be replayed as a CUDA graph: it keeps no state in Python, and draws only torch's random numbers.
-    samplewise: it is a sum of one term for each sample, over the batch's size. Each process then computes it on its
+    samplewise: it is the mean over the batch of one term for each sample. Each process then computes it on its
         own samples, and nothing is gathered for it.
     """
 

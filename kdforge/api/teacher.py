@@ -65,5 +65,9 @@ class Teacher:
         """A sentence on why `output` gives None for this key, and what to do about it."""
         return self.models[0].why_missing(key)
 
+    def parameter_count(self) -> int:
+        """As it would be deployed for the data."""
+        return sum(model.parameter_count() for model in self.models)
+
     def describe(self) -> dict[str, str]:
-        return self.models[0].describe()
+        return self.models[0].describe() | {"parameters": f"{self.parameter_count() / 1e6:.2f} M"}

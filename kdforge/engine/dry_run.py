@@ -1,5 +1,6 @@
 """Tries the parts together on a few samples, so that mistakes show before any long work."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -81,9 +82,14 @@ def _try_evaluation(
             evaluator.update(*observable(*outputs, examples.targets, examples.device))
             names = () if evaluator.final_only else evaluator.compute()
             higher_is_better |= {name: name not in evaluator.lower_is_better for name in names}
-    for observer in (Scores(parts.task), *reporters):
+    for observer in (scores := Scores(parts.task), *reporters):
         with problems.under(), examples.trying(observer, required) as outputs, torch.no_grad():
             observer.update(*observable(*outputs, examples.targets, examples.device))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # so few samples may leave a score undefined
+            scores.total("student")
+    except Exception as error:
+        problems.add("", f"the task's `aggregate` failed on a NumPy array of scores: {type(error).__name__}: {error}")
     return required, higher_is_better
 
 

@@ -83,7 +83,8 @@ class Examples:
         except UserError:
             raise
         except Exception as error:
-            shapes = ", ".join(f"{key} is {shape}" for key, shape in required.shapes.items())
+            extras = {f"targets.extras.{name}": tuple(part.shape[1:]) for name, part in self.targets.extras.items()}
+            shapes = ", ".join(f"{key} is {shape}" for key, shape in (required.shapes | extras).items())
             why = absent[-1] if absent else f"failed on a trial batch with {type(error).__name__}: {error} ({shapes})"
             raise UserError(why) from error
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from kdforge.api.evaluator import Observer
 from kdforge.api.outputs import Outputs, Targets
 from kdforge.api.task import Task
+from kdforge.runtime.errors import UserError
 from kdforge.runtime.tensors import concatenated
 
 _RESAMPLES = 1000
@@ -24,7 +25,13 @@ class Scores(Observer):
     def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None:
         for role, outputs in (("student", student), ("teacher", teacher)):
             if (scores := self._task.scores(outputs, targets)) is not None:
-                self._batches[role].append(scores.detach())
+                self._batches[role].append(self._one_each(scores.detach()) if _is_mean(self._task) else scores.detach())
+
+    @staticmethod
+    def _one_each(scores: Tensor) -> Tensor:
+        if scores.is_nested or scores.numel() != len(scores):
+            raise UserError("the task's `scores` gives several numbers a sample, so it needs its own `aggregate`.")
+        return scores.flatten()
 
     def of(self, role: str) -> np.ndarray | None:
         """Those of the samples that can be scored, or None if there are none."""
@@ -62,7 +69,7 @@ def paired_difference(task: Task, scores: Sequence[np.ndarray], baseline: Sequen
         return np.subtract(*([task.aggregate(each[rows]) for each in side] for side in (scores, baseline)))
 
     by_seed, samples = gaps_on(slice(None)), len(scores[0])
-    if type(task).aggregate is Task.aggregate:
+    if _is_mean(task):
         gaps, averaged = np.subtract(scores, baseline), samples
     else:
         random = np.random.default_rng(0)
@@ -80,6 +87,10 @@ def paired_difference(task: Task, scores: Sequence[np.ndarray], baseline: Sequen
         freedom = min(freedom, (seeds - 1) * (variance / of_seeds) ** 2) if of_seeds else freedom
     reach = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
     return Difference(mean, mean - reach, mean + reach)
+
+
+def _is_mean(task: Task) -> bool:
+    return type(task).aggregate is Task.aggregate
 
 
 def shown(task: Task, score: float | None, signed: bool = False) -> str:

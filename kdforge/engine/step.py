@@ -138,9 +138,9 @@ class Step:
                 value = value * (batch.counts[hardware.rank] / sum(batch.counts))
             if weight and value.requires_grad:
                 (weight * value if self._measuring else self.scaler.scale(weight * value)).backward()
-            value = (
-                value.detach().float() * (is_samplewise or hardware.is_main) if is_shared else value.detach().float()
-            )
+            value = value.detach().float()
+            if is_shared and not (is_samplewise or hardware.is_main):  # or the sum below would count it again
+                value = value * 0
             rows.append(torch.stack([value, weight * value, sum(leaves.gradient_sums(), torch.zeros_like(value))]))
         report = torch.stack(rows)
         hardware.all_reduce_sum([report] * is_shared)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kdforge.api.data import DataContext, Dataset
-from kdforge.api.models import ModelContext, Student
+from kdforge.api.models import Model, ModelContext, Student
 from kdforge.api.outputs import present
 from kdforge.api.teacher import Teacher
 from kdforge.artifacts.export.exporting import Exporter
@@ -112,7 +112,15 @@ def _models(
         console.note(f"The data has no labels, so the student learns the teacher's {len(data.classes):,} classes.")
         hardware.seed(recipe.seed, "student")
         student = recipe.student.build(replace(context, classes=data.classes))
+    _name_the_nameless([student], recipe.student.use)
+    if teacher and recipe.teacher:
+        _name_the_nameless(teacher.models, recipe.teacher.use)
     return student, teacher
+
+
+def _name_the_nameless(models: list[Any], name: str) -> None:
+    for model in models:
+        model.name = name if model.name == Model.name else model.name
 
 
 def _frozen(

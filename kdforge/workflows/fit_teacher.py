@@ -129,6 +129,7 @@ def fit_teacher(parts: Parts, plan: Plan, inherited: SampleHashes | None = None,
         # Measured first, while its models still run in float32 as the student's does.
         costs = parts.hardware.on_main(lambda: [parts.cost(frozen.model) for frozen in teacher.models])
         teacher.cost.update({name: sum(cost[name] for cost in costs) for name in costs[0]})
+        teacher.cost["parameters"] = teacher.plugin.parameter_count()
         with under("teacher"):
             teacher.plugin.fit(fitting)
     for frozen in teacher.models:

@@ -26,13 +26,14 @@ from kdforge.engine.scores import Scores, paired_difference, shown
 from kdforge.recipe.options import plain
 from kdforge.recipe.schema import Export
 from kdforge.runtime.console import Console
-from kdforge.runtime.errors import RunError
+from kdforge.runtime.errors import RunError, UserError
 from kdforge.runtime.extras import require
 from kdforge.runtime.files import replacing
 from kdforge.runtime.records import FORMAT
 
 _CPU = torch.device("cpu")
 _MOST_CHECKED, _BATCH, _CALIBRATION_BATCHES = 5000, 32, 32
+_MOST_ONNX_BYTES = 2**31  # protobuf's limit
 _FLOAT_ERROR, _INT8_ERROR = 1e-3, 0.25  # of the outputs, relative; the second only where nothing can be scored
 
 
@@ -56,6 +57,8 @@ class Exporter:
         if settings.format == "onnx":
             for module in ("onnxscript", "onnxruntime"):
                 require(module, "export", key="format")
+            if sum(tensor.nbytes for tensor in student.state_dict().values()) > _MOST_ONNX_BYTES:
+                raise UserError('the student is larger than the 2 GB that one ONNX file holds. Take "pt2".', "format")
         self._example(student)
 
     def export(

@@ -56,6 +56,9 @@ class Ensemble(Teacher):
     def why_missing(self, key: str) -> str:
         return next(filter(None, (member.why_missing(key) for member in self._members)), "")
 
+    def parameter_count(self) -> int:
+        return sum(member.parameter_count() for member in self._members)
+
     def describe(self) -> dict[str, str]:
         rows = [member.describe() for member in self._members]
         return {name: "\n".join(row.get(name, "") for row in rows) for name in rows[0]}

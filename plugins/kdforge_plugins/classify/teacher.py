@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt
 from timm.utils import natural_key
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdforge import Adaptation, ModelContext, Outputs, Split, Teacher, UserError
 from kdforge_plugins.classify.classifier import NEW, Classifier
@@ -186,6 +186,14 @@ class ClassifierTeacher(Teacher):
                 f"{causes}its weights and its preprocessing, or set teacher.allow_chance = true."
             )
 
+    def parameter_count(self) -> int:
+        """With a row of the classifier for each of the data's classes, and not for the thousands that it may know."""
+        head, count = self._model.classifier, self._model.parameter_count()
+        if not (isinstance(head, nn.Linear | nn.Conv2d) and self._data_classes):
+            return count
+        own = sum(parameter.numel() for parameter in head.parameters())
+        return count - own + own // len(head.weight) * len(self._data_classes)
+
     def describe(self) -> dict[str, str]:
         suffix = {"probe": " + probe", "finetune": ", fine-tuned", "none": ""}[self._mode]
-        return self._model.describe() | {"model": self._model.name + suffix}
+        return super().describe() | {"model": self._model.name + suffix}

@@ -107,7 +107,7 @@ class ImageSplit(ClassSplit):
                 self._kept[spec, view] = np.empty(shape, np.uint8), np.zeros(len(self), bool)
 
     def inputs(self, rows: np.ndarray, view: int, specs: Sequence[ImageSpec]) -> list[Tensor]:
-        """(B, H, W, channels) bytes for each form."""
+        """(B, H, W, channels) bytes for each spec."""
         if len(specs) > 1 or not (kept := self._kept.get((self._shown(specs[0]), view))):
             return self.on_device(self._begun(rows, view, specs, resamples=True), specs)
         pixels, made = kept
@@ -125,7 +125,7 @@ class ImageSplit(ClassSplit):
         return spec.for_views if self.augment else spec
 
     def _sizing(self, spec: ImageSpec) -> Sizing:
-        """Each form has its own, so what the teacher sees never depends on the student's size."""
+        """Each spec has its own, so what the teacher sees never depends on the student's size."""
         return ForViews.of(spec, self.augment) if self.augment else ForEvaluation(spec)
 
     def _sample_shape(self, spec: ImageSpec) -> tuple[int, ...]:

@@ -20,7 +20,11 @@ from kdforge_plugins.vision.models import tracing
 
 @dataclass(eq=False)
 class Backbone:
-    """`namings` are the known names of the classifier's outputs; ImageNet's have two. `stages` are module paths."""
+    """`namings` are the known names of the classifier's outputs; ImageNet's have two. `stages` are module paths.
+
+    `trained` and `has_head` say whether weights were loaded, and held a classifier. `output` picks among several
+    results. `capturable` is as for `Student`. Whatever isn't given is found by tracing a forward pass.
+    """
 
     module: nn.Module
     name: str
@@ -32,7 +36,7 @@ class Backbone:
     takes_channels_last: bool = True
     capturable: bool = False
     output: str | int | None = None
-    traces_unlisted_stages: bool = False
+    traces_unlisted_stages: bool = False  # in place of asking timm
 
     def run(self, pixels: Tensor) -> Tensor:
         output = tracing.part_of(self.module(pixels), self.output)
