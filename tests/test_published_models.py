@@ -182,3 +182,9 @@ def test_torchvisions_students_resume_and_load(images, model):
     stop_at(2, supervised(images, student=student, train={"epochs": 1, "ema": 0.5}))
     folder = kdforge.resume("out").folder
     torch.testing.assert_close(dict(kdforge.load(folder).student.net.cpu().state_dict()), weights(folder))
+
+
+def test_a_size_that_no_patch_divides_is_blamed_on_the_size(images):
+    student = {"use": "torchvision", "model": "vit_b_32", "pretrained": False, "size": 48}
+    with pytest.raises(UserError, match=r"student\.size: vit_b_32 can't take"):
+        job_of(supervised(images, student=student))

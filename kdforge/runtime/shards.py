@@ -41,7 +41,9 @@ class Shards:
 
     def find(self, key: bytes) -> np.ndarray | None:
         place = self._keys.searchsorted(key)
-        return self.at(place) if key and self._keys[place : place + 1].tobytes() == key else None
+        if not key or self._keys[place : place + 1].tobytes() != key:
+            return None
+        return self.flat_at(np.array([place]))[0].reshape(self._entries[place, 3:])
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """For each of these "S16" keys, its place, or -1."""
@@ -50,9 +52,10 @@ class Shards:
         places = self._keys.searchsorted(keys).clip(max=len(self) - 1)
         return np.where(self._keys[places] == keys, places, -1)
 
-    def at(self, place: Any) -> np.ndarray:
-        number, start, size, *shape = self._entries[place].tolist()
-        return self._values[number][start : start + size].reshape(shape)
+    def flat_at(self, places: np.ndarray) -> list[np.ndarray]:
+        return [
+            self._values[number][start : start + size] for number, start, size in self._entries[places, :3].tolist()
+        ]
 
     def paths_at(self, places: np.ndarray) -> set[Path]:
         return {self.paths[number] for number in np.unique(self._entries[places[places >= 0], 0])}

@@ -23,7 +23,7 @@ from kdforge.runtime.errors import RunError
 from kdforge.runtime.files import digest, replacing
 from kdforge.runtime.hardware import Hardware
 from kdforge.runtime.shards import Shards
-from kdforge.runtime.tensors import bytes_of, jagged, values_of
+from kdforge.runtime.tensors import bytes_of, concatenated, jagged, lengths_of, values_of
 from kdforge.teacher.frozen import FrozenModel
 
 _SPARE_DISK_BYTES = 1e9  # left for checkpoints
@@ -41,6 +41,15 @@ class Layout:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def encoded(self, batch: Tensor) -> list[np.ndarray]:
+        """Each sample's bytes."""
+        flat = np.asarray(bytes_of(batch.to(self.dtype)))
+        if not self.is_jagged:
+            return list(flat.reshape(len(batch), -1))
+        return np.split(
+            flat, lengths_of(batch).cumsum(0)[:-1].cpu().numpy() * math.prod(self.shape[1:]) * self.dtype.itemsize
+        )
 
     def decoded(self, samples: list[np.ndarray]) -> Tensor:
         sizes = [len(sample) // self.dtype.itemsize for sample in samples]
@@ -60,7 +69,7 @@ class CachedOutput:
     places: np.ndarray
 
     def read(self, rows: np.ndarray) -> Tensor:
-        return self.layout.decoded(list(map(self.shards.at, self.places[rows].tolist())))
+        return self.layout.decoded(self.shards.flat_at(self.places[rows]))
 
 
 CachedView = dict[str, CachedOutput]
@@ -155,18 +164,16 @@ class OutputCache:
 
     def _write(self, view: int, cached: CachedView, computed: list[tuple[np.ndarray, dict[str, Tensor]]]) -> None:
         """Several rounds at once, since each call waits for the device and the disk."""
-        for key in self.keys:
-            if not all(values_of(parts[key]).isfinite().all() for _, parts in computed):
-                advice = 'Check its weights, or set train.precision = "fp32".'
-                raise RunError(f"the teacher's {key} is not finite. {advice}")
-        if not (self.hardware.is_local_main and computed):
+        if not computed:
             return
+        outputs = {key: concatenated([parts[key] for _, parts in computed]) for key in self.keys}
+        if faulty := [key for key, values in outputs.items() if not values_of(values).isfinite().all()]:
+            advice = 'Check its weights, or set train.precision = "fp32".'
+            raise RunError(f"the teacher's {faulty[0]} is not finite. {advice}")
         rows, sample_keys = np.concatenate([rows for rows, _ in computed]), self.split.cache_keys(view)[1]
-        for key, output in cached.items():
-            samples = [sample for _, parts in computed for sample in parts[key].to("cpu", output.layout.dtype).unbind()]
-            new = np.flatnonzero(output.places[rows] < 0)
-            arrays = [np.asarray(bytes_of(samples[number])) for number in new]
-            Shards.write(self._folder_of(key, view), sample_keys[rows[new]].tobytes(), arrays)
+        for key, output in cached.items() if self.hardware.is_local_main else ():
+            samples, new = output.layout.encoded(outputs[key]), np.flatnonzero(output.places[rows] < 0)
+            Shards.write(self._folder_of(key, view), sample_keys[rows[new]].tobytes(), [samples[n] for n in new])
 
 
 def why_not_stored(caches: Sequence[OutputCache], views: Sequence[int], budget_gb: float) -> str:

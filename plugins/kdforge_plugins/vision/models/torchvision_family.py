@@ -10,7 +10,7 @@ from torchvision import models
 from kdforge import ModelContext, Student, Teacher, grouped_options, suggest
 from kdforge_plugins.loading.hub import downloading
 from kdforge_plugins.vision.images.input_spec import ImageSpec
-from kdforge_plugins.vision.models.backbone import Backbone
+from kdforge_plugins.vision.models.backbone import Backbone, at_size
 from kdforge_plugins.vision.models.family import Family, grey_stem, imagenet_namings
 from kdforge_plugins.vision.models.student import StudentOptions, image_student
 from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
@@ -61,7 +61,7 @@ class Torchvision(Family):
                 "init_weights": False,
                 "transform_input": self.pretrained and self.channels == 3,
             }
-        with downloading(self.model):
+        with downloading(self.model) if download else at_size(self.model, spec.size):
             module = models.get_model(architecture, weights=published if download else None, **arguments)
         if architecture in _WITH_SIDE_CLASSIFIERS:  # no loss would train them
             module.aux_logits, module.AuxLogits = False, None
