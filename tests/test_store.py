@@ -12,6 +12,7 @@ import torch
 
 import kdforge
 from helpers import KDFORGE, NETS, custom, dataset, distance, recipe, saved, write_folders
+from kdforge import Shards
 from kdforge.cli import main
 from kdforge.teacher.frozen import FrozenModel
 from kdforge_plugins.vision.images.input_spec import ImageSpec
@@ -137,6 +138,13 @@ def test_live_and_stored_runs_learn_the_same(images, change, capsys):
         "teacher.cache_gb" in change
     )
     assert distance(live, kdforge.run(tables).folder) < 1e-6
+
+
+def test_outputs_that_vanish_are_never_taken_from_another_sample(images, monkeypatch):
+    write = Shards.write
+    monkeypatch.setattr(Shards, "write", lambda folder, keys, arrays: write(folder, keys[16:], arrays[1:]))
+    with pytest.raises(kdforge.RunError, match="removed from the cache"):
+        kdforge.run(recipe(images))
 
 
 def test_two_runs_fill_one_store_at_the_same_time(images):

@@ -107,13 +107,13 @@ class Split(ABC):
         return loaded
 
     def prepare(self, rows: np.ndarray, spec: Any, cache: Path, console: Console, writes: bool) -> None:  # noqa: B027
-        """Told before long work that these rows will be loaded in this form several times.
+        """Told before long work that these rows will be loaded for this `input_form` several times.
 
         What makes that quicker may be kept under `cache`. The process of each machine that `writes` is told first.
         """
 
     def expect_again(self, spec: Any, views: Sequence[int]) -> None:  # noqa: B027
-        """A hint that these views will be asked for in this form more than once, and may be worth keeping."""
+        """A hint that these views will be loaded for this `input_form` more than once, and may be worth keeping."""
 
     def unmixed(self) -> Split:
         """The same samples, with a view 0 that blends none of them."""

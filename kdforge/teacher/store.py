@@ -8,7 +8,7 @@ import math
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -47,9 +47,8 @@ class Layout:
         flat = np.asarray(bytes_of(batch.to(self.dtype)))
         if not self.is_jagged:
             return list(flat.reshape(len(batch), -1))
-        return np.split(
-            flat, lengths_of(batch).cumsum(0)[:-1].cpu().numpy() * math.prod(self.shape[1:]) * self.dtype.itemsize
-        )
+        ends = lengths_of(batch).cumsum(0).cpu().numpy() * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return np.split(flat, ends[:-1])
 
     def decoded(self, samples: list[np.ndarray]) -> Tensor:
         sizes = [len(sample) // self.dtype.itemsize for sample in samples]
@@ -69,10 +68,13 @@ class CachedOutput:
     places: np.ndarray
 
     def read(self, rows: np.ndarray) -> Tensor:
-        return self.layout.decoded(self.shards.flat_at(self.places[rows]))
+        if (places := self.places[rows]).min() < 0:
+            raise RunError("the teacher's outputs were removed from the cache as they were stored.", resumable=True)
+        return self.layout.decoded(self.shards.flat_at(places))
 
 
 CachedView = dict[str, CachedOutput]
+_Computed = list[tuple[np.ndarray, dict[str, Tensor]]]  # each round's rows and outputs
 
 
 @dataclass
@@ -144,25 +146,26 @@ class OutputCache:
 
     def _fill(self, view: int, rows: np.ndarray, loader: Loader, meter: Meter) -> None:
         """The processes share each round. One on each machine writes all of it, as they need not share a disk."""
-        hardware, specs, cached = self.hardware, [self.frozen.model.input_form], self.open(view)
+        hardware, specs = self.hardware, [self.frozen.model.input_form]
+        write = partial(self._write, view, self.open(view), self.split.cache_keys(view)[1])
         rounds = in_chunks(rows, self.frozen.block * hardware.world_size)
         round_bytes = self.view_bytes / len(self.split) * self.frozen.block * hardware.world_size
         at_once = int(np.clip(_SHARD_BYTES // max(round_bytes, 1), 1, _SHARD_ROUNDS))
         loaded = loader.load([Request(hardware.share_of(each)[0], view, specs) for each in rounds])
-        computed: list[tuple[np.ndarray, dict[str, Tensor]]] = []
+        computed: _Computed = []
         try:
             for each, (inputs,) in zip(rounds, loaded, strict=True):
                 parts, counts = self.frozen(inputs, self.keys), hardware.share_of(each)[1]
                 computed.append((each, {key: hardware.gather(part, counts) for key, part in parts.items()}))
                 if len(computed) == at_once:
                     due, computed = computed, []
-                    self._write(view, cached, due)
+                    write(due)
                 meter.advance(len(each))
         finally:  # an interrupted fill keeps what it has done
-            self._write(view, cached, computed)
+            write(computed)
         hardware.wait_for_all()
 
-    def _write(self, view: int, cached: CachedView, computed: list[tuple[np.ndarray, dict[str, Tensor]]]) -> None:
+    def _write(self, view: int, cached: CachedView, sample_keys: np.ndarray, computed: _Computed) -> None:
         """Several rounds at once, since each call waits for the device and the disk."""
         if not computed:
             return
@@ -170,7 +173,7 @@ class OutputCache:
         if faulty := [key for key, values in outputs.items() if not values_of(values).isfinite().all()]:
             advice = 'Check its weights, or set train.precision = "fp32".'
             raise RunError(f"the teacher's {faulty[0]} is not finite. {advice}")
-        rows, sample_keys = np.concatenate([rows for rows, _ in computed]), self.split.cache_keys(view)[1]
+        rows = np.concatenate([rows for rows, _ in computed])
         for key, output in cached.items() if self.hardware.is_local_main else ():
             samples, new = output.layout.encoded(outputs[key]), np.flatnonzero(output.places[rows] < 0)
             Shards.write(self._folder_of(key, view), sample_keys[rows[new]].tobytes(), [samples[n] for n in new])

@@ -69,10 +69,10 @@ def _read_book(path: Path) -> TableFile:
             with zipfile.ZipFile(path) as book:
                 _refuse_large(path, sum(member.file_size for member in book.infolist()))
         with python_calamine.load_workbook(path) as workbook:
-            table_files = (workbook.get_sheet_by_name(name, load_merged_cells=True) for name in workbook.sheet_names)
-            table_file = next((table_file for table_file in table_files if table_file.height), None)
-            values = table_file.to_python(skip_empty_area=False) if table_file else []
-        for (top, left), (bottom, _) in (table_file and table_file.merged_cell_ranges) or ():
+            sheets = (workbook.get_sheet_by_name(name, load_merged_cells=True) for name in workbook.sheet_names)
+            sheet = next((sheet for sheet in sheets if sheet.height), None)
+            values = sheet.to_python(skip_empty_area=False) if sheet else []
+        for (top, left), (bottom, _) in (sheet and sheet.merged_cell_ranges) or ():
             for row in values[top + 1 : bottom + 1]:
                 row[left] = values[top][left]
     except (OSError, zipfile.BadZipFile, python_calamine.CalamineError) as error:
