@@ -104,9 +104,8 @@ def prepare_scoring(
             console.note("No score is given, since the student may have trained on these samples.")
         task, no_teacher = recipe.task.build(dataset.facts), FrozenTeacher(hardware, cache_folder())
         parts = Parts(task, dataset, student.to(hardware.device), no_teacher, hardware, Loaders(hardware), console)
-        return Scoring(
-            parts, dry_run(recipe, parts, dataset.train if with_training else dataset.val), trained, may_score
-        )
+        plan = dry_run(recipe, parts, dataset.train if with_training else dataset.val)
+    return Scoring(parts, plan, trained, may_score)
 
 
 def _keep_to_unseen(data: Dataset, seen: np.ndarray | None, split: str, console: Console) -> None:

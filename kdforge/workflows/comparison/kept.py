@@ -45,6 +45,5 @@ def kept_entry(comparison: Path, name: str, task: Task) -> tuple[Entry, str] | N
         return None
     entry = saved["entry"]
     baseline = Baseline(**entry["baseline"] | {"trials": list(map(trial, entry["baseline"]["trials"]))})
-    return Entry(task=task, **entry | {"trials": list(map(trial, entry["trials"])), "baseline": baseline}), saved[
-        "validation"
-    ]
+    entry |= {"task": task, "trials": list(map(trial, entry["trials"])), "baseline": baseline}
+    return Entry(**entry), saved["validation"]
