@@ -20,20 +20,20 @@ from kdforge.runtime.devices import keep_freed_memory
 from kdforge_plugins.vision.datasets.folder import Folder
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 
-PASSES, FORM = 20, ImageSpec(size=(224, 224))
+PASSES, SPEC = 20, ImageSpec(size=(224, 224))
 
 
 def measure(title: str, data: Path) -> None:
     console, started = Console(quiet=True), time.perf_counter()
     split = Folder(DataContext(console), path=data / "train", holdout=0.02).train
-    split.prepare(np.arange(len(split)), FORM, cache_folder() / "kdforge-decoded", console, writes=True)
+    split.prepare(np.arange(len(split)), SPEC, cache_folder() / "kdforge-decoded", console, writes=True)
     batches, prepared = in_chunks(np.random.default_rng(0).permutation(len(split)), 64), time.perf_counter()
 
     def host_ms(load, passes: int) -> float:
         before = time.process_time()
         for view in range(passes):
             for rows in batches:
-                load(rows, view, [FORM])
+                load(rows, view, [SPEC])
         return 1000 * (time.process_time() - before) / passes / len(split)
 
     whole = host_ms(split.inputs, PASSES)

@@ -13,14 +13,13 @@ from kdforge.api.evaluator import Observer
 from kdforge.api.outputs import LazyOutputs, Outputs, Targets, only
 from kdforge.data.loader import Request
 from kdforge.data.order import in_chunks
+from kdforge.engine.objective import Given
 from kdforge.engine.parts import Parts
 from kdforge.engine.plan import Plan
 from kdforge.engine.step import SelectOutputs
 from kdforge.recipe.schema import Train
 from kdforge.runtime.devices import without_tf32
 from kdforge.teacher.outputs import TeacherOutputs
-
-Observed = tuple[Outputs, Outputs, Targets]
 
 
 class Evaluation:
@@ -59,7 +58,7 @@ class Evaluation:
                     meter.advance(len(rows))
             return hardware.on_main(compute)
 
-    def _observed(self, live_specs: list[object], final: bool) -> Iterator[Observed]:
+    def _observed(self, live_specs: list[object], final: bool) -> Iterator[Given]:
         hardware, student = self._parts.hardware, SelectOutputs(self._parts.student, self._keys).eval()
         specs = [self._parts.student.input_form, *live_specs]
         requests = [Request(hardware.share_of(rows)[0], 0, specs) for rows in self._batches]
@@ -72,7 +71,7 @@ class Evaluation:
             yield observable(*outputs, self._split.batch_targets(rows, 0).to(hardware.device), hardware.device)
 
 
-def observable(student: Outputs, teacher: Outputs, targets: Targets, device: torch.device) -> Observed:
+def observable(student: Outputs, teacher: Outputs, targets: Targets, device: torch.device) -> Given:
     """Evaluators sum in float64, which Apple's GPUs lack."""
     if device.type != "mps":
         return student, teacher, targets

@@ -127,10 +127,8 @@ class StageRun:
     def _step(self, batch: Batch) -> float:
         """Returns the share of the peak rate that it took."""
         at, state, number = self.at, self.state, self._stage_step
-        rate, epoch = (
-            rate_factor(self.settings, number, self.order.steps, self.schedule.steps),
-            number / self.order.steps,
-        )
+        rate = rate_factor(self.settings, number, self.order.steps, self.schedule.steps)
+        epoch = number / self.order.steps
         if balance.is_due(number):
             balance.balance(state.step, batch, at.step, epoch)
         state.losses.add(at.step + 1, state.step(batch, at.step, epoch, rate))

@@ -73,10 +73,8 @@ def paired_difference(task: Task, scores: Sequence[np.ndarray], baseline: Sequen
         gaps, averaged = np.subtract(scores, baseline), samples
     else:
         random = np.random.default_rng(0)
-        gaps, averaged = (
-            np.column_stack([gaps_on(random.integers(samples, size=samples)) for _ in range(_RESAMPLES)]),
-            1,
-        )
+        gaps = np.column_stack([gaps_on(random.integers(samples, size=samples)) for _ in range(_RESAMPLES)])
+        averaged = 1
         gaps = gaps[:, np.isfinite(gaps).all(0)]
     seeds, mean = len(by_seed), float(by_seed.mean())
     variance, freedom = gaps.mean(0).var(ddof=1) / averaged, samples - 1

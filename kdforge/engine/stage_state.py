@@ -49,13 +49,8 @@ class StageState:
     """`learned` carries the losses' parameters from stage to stage. `signals` gathers those that wait for a save."""
 
     def __init__(self, step: Step, at: Position, learned: Weights, checkpoints: Checkpoints) -> None:
-        self.step, self.at, self.checkpoints, self._student, self._learned = (
-            step,
-            at,
-            checkpoints,
-            step.student,
-            learned,
-        )
+        self.step, self.at, self.checkpoints = step, at, checkpoints
+        self._student, self._learned = step.student, learned
         step.objective.inherit(learned)
         step.objective.measured = at.weights
         self.losses = LossMeter([term.name for term in step.objective.terms], at.unlogged, step.hardware.precision)

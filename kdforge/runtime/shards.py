@@ -43,7 +43,8 @@ class Shards:
         place = self._keys.searchsorted(key)
         if not key or self._keys[place : place + 1].tobytes() != key:
             return None
-        return self.flat_at(np.array([place]))[0].reshape(self._entries[place, 3:])
+        number, start, size, *shape = self._entries[place].tolist()
+        return self._values[number][start : start + size].reshape(shape)
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """For each of these "S16" keys, its place, or -1."""

@@ -76,8 +76,9 @@ class TeacherOutputs:
     def _opened(self, cache: OutputCache, view: int) -> CachedView | None:
         if not cache.missing(cached := cache.open(view)).any():
             return cached
-        if view in self._planned:  # cleared or damaged since the fill
-            cache.ensure([view], self._loader, self._console, "Teacher")
+        if view not in self._planned:
+            return None
+        cache.ensure([view], self._loader, self._console, "Teacher")  # cleared or damaged since the fill
         return None if cache.missing(cached := cache.open(view)).any() else cached
 
     def live_specs(self) -> list[Any]:

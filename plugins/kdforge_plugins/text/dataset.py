@@ -145,7 +145,7 @@ class Texts(TextTable, ClassDataset):
             yield from ((self.table_file(table), split) for table, split in tables)
         else:
             for name, part in parts_of(self.name, self.config, path, self.console, self.reads_plainly):
-                yield self._sheet_of(name, part, reader), split_in_name(name, _SPLITS) or "train"
+                yield self._table_of(name, part, reader), split_in_name(name, _SPLITS) or "train"
 
     def _is_candidate(self, table: Path) -> bool:
         """A .json file may be anything, such as a data set's description."""
@@ -153,7 +153,7 @@ class Texts(TextTable, ClassDataset):
             return table.suffix.lower() != ".json" or _holds_texts(self.table_file(table, rows=50))
         return bool(split_in_name(table.stem, _SPLITS))
 
-    def _sheet_of(self, name: str, part: Any, reader: Reader) -> TableFile:
+    def _table_of(self, name: str, part: Any, reader: Reader) -> TableFile:
         """By the library's convention, a negative number in a column of classes is no label."""
         table_file = TableFile(Path(name), list(part.features), [])
         columns = [[""] * len(part)] * len(table_file.header)

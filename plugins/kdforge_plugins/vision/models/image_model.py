@@ -57,8 +57,8 @@ class ImageModel(Classifier):
         # A softmax at the end is skipped; pooling after the classifier, or a second classifier, is not.
         scores = classifier.result.flatten(1)
         self._ends_in_classifier = scores.shape == output.shape and any(
-            torch.allclose(output, spec, atol=1e-6)
-            for spec in (scores, scores.softmax(1), scores.log_softmax(1), scores.sigmoid())
+            torch.allclose(output, candidate, atol=1e-6)
+            for candidate in (scores, scores.softmax(1), scores.log_softmax(1), scores.sigmoid())
         )
         self.lay_out()
 

@@ -39,9 +39,9 @@ def part_of(value: Any, key: str | int | None) -> Tensor | None:
     return first_tensor(value if key is None or isinstance(value, Tensor) else value[key])
 
 
-def trace(backbone: nn.Module, run: Callable[[], Tensor]) -> tuple[list[Call], Tensor]:
+def trace(network: nn.Module, run: Callable[[], Tensor]) -> tuple[list[Call], Tensor]:
     """Every module's call in the order that they end, in evaluation mode so that no statistics move."""
-    calls, paths = [], {module: path for path, module in backbone.named_modules() if path}
+    calls, paths = [], {module: path for path, module in network.named_modules() if path}
 
     def note(module: nn.Module, given: Any, result: Any) -> None:
         if (tensor := first_tensor(result)) is not None:
@@ -50,7 +50,7 @@ def trace(backbone: nn.Module, run: Callable[[], Tensor]) -> tuple[list[Call], T
     hooks = [module.register_forward_hook(note) for module in paths]
     try:
         with torch.no_grad():
-            backbone.eval()
+            network.eval()
             return calls, run()
     finally:
         for hook in hooks:
