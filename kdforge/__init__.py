@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kdforge.api.candidates import Candidate as Candidate
+    from kdforge.api.candidates import CandidateContext as CandidateContext
     from kdforge.api.data import DataContext as DataContext
     from kdforge.api.data import Dataset as Dataset
     from kdforge.api.data import Facts as Facts
@@ -54,9 +56,13 @@ if TYPE_CHECKING:
     from kdforge.workflows.predict import load as load
     from kdforge.workflows.resume import resume as resume
     from kdforge.workflows.run import run as run
+    from kdforge.workflows.screening import Screen as Screen
+    from kdforge.workflows.screening import Screened as Screened
+    from kdforge.workflows.search import search as search
     from kdforge.workflows.start import Result as Result
 
 _NAMES_BY_MODULE = {
+    "api.candidates": ["Candidate", "CandidateContext"],
     "api.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
     "api.evaluator": ["Evaluator", "EvaluatorContext"],
     "api.hashes": ["SampleHashes"],
@@ -86,6 +92,8 @@ _NAMES_BY_MODULE = {
     "workflows.predict": ["load"],
     "workflows.resume": ["resume"],
     "workflows.run": ["run"],
+    "workflows.screening": ["Screen", "Screened"],
+    "workflows.search": ["search"],
     "workflows.start": ["Result"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -17,6 +17,7 @@ from kdforge.engine.scores import paired_difference
 from kdforge.engine.step import Step
 from kdforge.runtime.errors import Interrupted
 from kdforge.workflows.baseline import best_factor
+from kdforge.workflows.comparison.grid import grid
 from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial, verdict
 from kdforge_plugins.vision.classify.task import Classification
 
@@ -181,3 +182,41 @@ def test_max_steps_ends_inside_an_epoch_with_the_schedule_fitted(images):
     assert (result.record["steps"], result.record["epochs"]) == (6, 2)
     rates = [row["lr"] for row in log(result.folder) if "lr" in row]
     assert rates == pytest.approx([0.005 * (1 + math.cos(math.pi * step / 6)) for step in range(6)])
+
+
+def test_varied_recipes_are_measured_against_another_and_every_side_is_tuned_on_training_samples(images, capsys):
+    tables = recipe(images, train={"epochs": 1}, loss={"ce": {}, "hkd": {}}, report=True)
+    mine, plain = saved(tables, "mine.toml"), saved(tables | {"report": False}, "plain.toml")
+    arguments = ["compare", mine, "--against", plain, "--seeds", "1", "--out", "out", "--vary", "loss.hkd.weight=1,3"]
+    assert main([*arguments, "--tune"]) == 0
+    result = read("out/result.json")
+    _, rival, same, heavier = result["rows"]
+    assert [row["name"] for row in (rival, same, heavier)] == ["plain", *(f"mine,loss.hkd.weight={w}" for w in (1, 3))]
+    assert same["difference"]["mean"] == 0
+    assert heavier["difference"]["mean"] == pytest.approx(heavier["mean"] - rival["mean"])
+    assert " plain (95%" in result["verdict"]
+    assert not list(Path("out").glob("baseline*"))
+    for name, tuned in (result["baselines"] | result["tuned"]).items():
+        assert tuned["tried"][tuned["chosen"]] == max(tuned["tried"].values())
+        assert f"lr {read(f'out/{name}/seed-0/recipe.toml')['train']['lr']:g}" == tuned["chosen"]
+        samples = [read(file)["samples"] for file in Path("out", name).glob("*-tuning/result.json")]
+        assert samples == [{"train": 51, "labelled": 39, "val": 9}] * len(tuned["tried"])
+    assert read(f"out/{heavier['name']}/seed-0/recipe.toml")["loss"]["hkd"]["weight"] == 3
+    assert kdforge.resume("out").record["verdict"] == result["verdict"]
+    assert main(arguments) == 2
+    assert "began with --against plain and --tune" in capsys.readouterr().err
+
+
+def test_the_baseline_is_tuned_on_training_samples_too(images):
+    result = kdforge.compare(recipe(images, train={"epochs": 1}), seeds=1, tune=True, out="out").record
+    runs = [read(file)["samples"]["val"] for file in Path("out").glob("baseline-*/*/result.json")]
+    assert sorted(runs) == [9] * len(result["baselines"]["baseline"]["tried"]) + [23]
+
+
+def test_several_varied_keys_make_a_grid_with_names_that_stay_in_their_folder():
+    rows = grid(["a.b=1,2e-3", 'c=["x","y"],["z"]'])
+    assert [keys for _, keys in rows] == [{"a.b": b, "c": c} for b in (1, 0.002) for c in (["x", "y"], ["z"])]
+    assert [name for name, _ in grid("d=adamw, ../up")] == [",d=adamw", ",d=.._up"]
+    for wrong in (["a"], ["a="], ["a=1", "a=2"], {"a": range(11), "b": range(11)}):
+        with pytest.raises(kdforge.UserError, match="--vary"):
+            grid(wrong)

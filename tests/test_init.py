@@ -12,9 +12,7 @@ import kdforge
 from helpers import custom, output, supervised, write_folders
 from kdforge.recipe.load import load_recipe
 from kdforge_plugins.vision.classify import candidates
-from kdforge_plugins.vision.classify.candidates import Candidate
 from kdforge_plugins.vision.classify.plan import Budget
-from kdforge_plugins.vision.classify.screening import Screened
 
 
 def model_on_disk(name, is_blind=False):
@@ -70,7 +68,7 @@ def test_it_fits_unlabelled_oblong_images_and_takes_data_keys(tmp_path, capsys):
 
 def test_it_takes_the_teacher_that_probes_best_among_those_on_disk(images, capsys, monkeypatch):
     blind, sighted = model_on_disk("blind", is_blind=True), model_on_disk("sighted")
-    listed = [Candidate(name, {"size": 32}) for name in ("resnet18.a1_in1k", blind, sighted)]
+    listed = [candidates.named("teacher", name, 32) for name in ("resnet18.a1_in1k", blind, sighted)]
     monkeypatch.setattr(candidates, "teachers", lambda *_: listed)
     monkeypatch.setenv("COLUMNS", "250")
     said = output(capsys, "init", images, "--student", sighted).splitlines()
@@ -106,7 +104,7 @@ def test_a_slower_teacher_gets_fewer_views_and_must_be_better_to_win():
     budget = Budget(3000, 64, {"device": "cpu", "precision": "bf16"})
     assert [budget.views(speed, 40) for speed in (1, 20, 1000)] == [2, 4, 10]
     fast, slow, slow_and_better = (
-        budget.worth(Screened(Candidate(""), speed=speed, score=score), 30)
+        budget.worth(kdforge.Screened(candidates.named("teacher", "any"), speed=speed, score=score), 30)
         for speed, score in ((80, 0.8), (20, 0.81), (20, 0.85))
     )
     assert slow < fast < slow_and_better

@@ -123,6 +123,10 @@ class Split(ABC):
         """These rows, to be evaluated on."""
         return _Subset(self.unmixed(), rows)
 
+    def training_subset(self, rows: np.ndarray) -> Split:
+        """These rows, to be trained on. A split whose views blend samples must blend them only with each other."""
+        return _Subset(self, rows)
+
     def findings(self, spec: Any) -> list[str]:
         """Sentences on what a model with this `input_form` misses of the samples."""
         return []
@@ -131,6 +135,7 @@ class Split(ABC):
 class _Subset(Split):
     def __init__(self, whole: Split, rows: np.ndarray) -> None:
         self._whole, self._rows, self.labelled = whole, rows, whole.labelled[rows]
+        self.sampling_weights = None if whole.sampling_weights is None else whole.sampling_weights[rows]
         self.fingerprint = digest(whole.fingerprint, rows.tobytes())
 
     def inputs(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
@@ -148,6 +153,9 @@ class _Subset(Split):
     def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
         settings, keys = self._whole.cache_keys(view)
         return settings, keys[self._rows]
+
+    def unmixed(self) -> Split:
+        return self if (whole := self._whole.unmixed()) is self._whole else _Subset(whole, self._rows)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from kdforge.api.candidates import Candidate, CandidateContext, Role
 from kdforge.api.data import Dataset, Split
 from kdforge.api.evaluator import Evaluator
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs, Targets
 from kdforge.api.panel import Reporter
+from kdforge.api.teacher import Teacher
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 
@@ -104,6 +106,22 @@ class Task:
         To take `--teacher` and `--student`, add keyword-only parameters of those names.
         """
         raise UserError("this task has no template for `init`. Write its recipe by hand.")
+
+    def candidates_named(self, role: Role, name: str, context: CandidateContext) -> list[Candidate]:
+        """The variants of a model that a search was given by `--teacher` or `--student`, and that no plugin lists."""
+        raise UserError(f'no plugin offers a {role} named "{name}" for this task.')
+
+    def screening_rows(self, split: Split, most: int) -> np.ndarray:
+        """The training rows to score teachers on before any run. With none, the first teacher that loads is taken."""
+        return np.zeros(0, int)
+
+    def screened_outputs(self, teacher: Teacher) -> Sequence[str]:
+        """What `screening_score` needs of the teacher's models."""
+        return self.predicts_from
+
+    def screening_score(self, teacher: Teacher, outputs: Outputs, targets: Targets) -> float | None:
+        """From 0 to 1, how good the teacher promises to be. It has not been fitted."""
+        return None
 
     def from_arguments(self, arguments: Sequence[str]) -> Sequence[Any]:
         """The items for `to_predict` that the command line's words stand for."""

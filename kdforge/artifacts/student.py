@@ -66,6 +66,8 @@ def student_folder(path: Path) -> Path:
             return folder
     if (path / "comparison.json").is_file():
         raise UserError(f"{path} holds a comparison. Give one of its runs, such as {path / 'RECIPE' / 'seed-0'}.")
+    if (path / "search.json").is_file():
+        raise UserError(f"{path} holds a search. Give its winner, {path / 'best'}.")
     if read_json(path / "run.json"):
         raise UserError(f"the run in {path} has not finished. Continue it with `kdforge resume`.")
     raise UserError(f"{path} holds no run. Give the folder that `kdforge run` named at its end.")

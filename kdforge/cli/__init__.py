@@ -46,7 +46,9 @@ def build_parser() -> argparse.ArgumentParser:
     processes(run)
     run.add_argument("--resume", action="store_true", help="continue --out if it holds a run")
 
-    resume = command("resume", "workflows.resume:resume", "continue a run or a comparison from its last checkpoint")
+    resume = command(
+        "resume", "workflows.resume:resume", "continue a run, a comparison or a search from its last checkpoint"
+    )
     folder(resume)
     changes(resume)
     processes(resume)
@@ -54,6 +56,11 @@ def build_parser() -> argparse.ArgumentParser:
     compare = command("compare", "cli.compare:main", "find out whether distillation helps, against a baseline")
     compare.add_argument("recipes", metavar="RECIPE", nargs="+", help="TOML files, or names of shipped recipes")
     compare.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each recipe (default: 3)")
+    compare.add_argument(
+        "--vary", metavar="KEY=A,B", action="append", default=[], help="a row for each value; several make a grid"
+    )
+    compare.add_argument("--against", metavar="RECIPE", help="take the gain from this recipe, not the labels alone")
+    compare.add_argument("--tune", action="store_true", help="search every side's learning rate, on training samples")
     changes(compare)
     compare.add_argument("--out", metavar="DIR", help="the comparison's folder, which the same command continues")
     processes(compare)
@@ -67,6 +74,24 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
     for role in ("teacher", "student"):
         init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
+
+    search = command("search", "workflows.search:search", "find and train the best small model within a budget")
+    search.add_argument("data", metavar="DATA", help="a folder or a file")
+    search.add_argument(
+        "--latency", metavar="MS", type=float, help="most that one sample may take, in onnxruntime here"
+    )
+    search.add_argument("--size", metavar="MB", type=float, help="most that the exported file may take")
+    search.add_argument("--threads", metavar="N", type=int, help="that the latency is for (default: all cores)")
+    search.add_argument("--int8", action="store_true", help="allow a quantised file")
+    search.add_argument(
+        "--minutes", metavar="N", type=float, default=argparse.SUPPRESS, help="for all of it (default: 30)"
+    )
+    for role in ("teacher", "student"):
+        search.add_argument(
+            f"--{role}", metavar="MODEL", action="append", default=[], help="try only this one, or with +MODEL this too"
+        )
+    search.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key for every recipe")
+    search.add_argument("--out", metavar="DIR", help="the search's folder, which the same command continues")
 
     predict = command("predict", "cli.predict:main", "run a saved student on files and folders")
     folder(predict, ", or an exported .onnx file")
@@ -98,6 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--max-drop", metavar="POINTS", type=float, default=argparse.SUPPRESS, help="most that int8 may lose"
     )
+    export.add_argument("--threads", metavar="N", type=int, help="time the file with N threads (default: all cores)")
     export.add_argument("--data", metavar="PATH", help="use this data in place of the run's")
     export.add_argument("--out", metavar="FILE", help="a new file (default: one in the run's exports/)")
 

@@ -82,3 +82,24 @@ def withhold(split: Split, share: float) -> np.ndarray:
             room -= sizes[number]
             taken.append(names[number])
     return rows[np.isin(groups, taken or names[sizes.argmin()])]
+
+
+def set_aside(data: Dataset, tuning: float | None, most_samples: int | None, console: Console) -> None:
+    """Apply a recipe's keys of those names. A smaller `most_samples` takes a part of what a larger one takes."""
+    whole = data.train
+    withheld = withhold(whole, tuning) if tuning else np.zeros(0, int)
+    queue = np.random.default_rng(0).permutation(len(whole))
+    queue = queue[np.argsort(~whole.labelled[queue], kind="stable")]
+    rows = np.sort(queue[~np.isin(queue, withheld)][:most_samples])
+    if len(rows) == len(whole):
+        return
+    if len(rows) < 2:
+        raise UserError("leaves too few samples to train on.", "tuning")
+    data.train = whole.training_subset(rows)
+    data.train.hashes = whole.hashes  # what the student was chosen on is no more unseen than what it trained on
+    data.train.groups = None if whole.groups is None else whole.groups[rows]
+    if tuning:
+        data.val, data.val_name = whole.subset(withheld), "holdout"
+        add_finding(data, f"The scores are on {len(withheld):,} withheld training samples.", console)
+    if len(rows) + len(withheld) < len(whole):
+        add_finding(data, f"Training takes only {len(rows):,} of the {len(whole):,} samples.", console)

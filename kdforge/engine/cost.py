@@ -1,5 +1,6 @@
 """A model's size, arithmetic and time for one sample."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -60,3 +61,14 @@ def latency_ms(forward: Callable[[], object], seconds: float = 0.2, most_timings
         forward()
         times.append(time.perf_counter() - started)
     return round(1000 * statistics.median(times), 3)
+
+
+def least_seconds(device: torch.device, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
+    """The best try: the first pick kernels and make the optimiser's state, and on a GPU more go on capturing graphs."""
+    least = math.inf
+    for _ in range(tries if device.type == "cpu" else 3 * tries):
+        started = time.perf_counter()
+        outcome = work()
+        torch.get_device_module(device).synchronize()
+        least = min(least, time.perf_counter() - started)
+    return least, outcome

@@ -30,7 +30,7 @@ class Evaluation:
         self._parts, self._evaluators, self._keys = parts, plan.recipe.evaluators, plan.evaluation_outputs.student
         settings = plan.recipe.stages[-1].train if plan.recipe.stages else Train(batch_size=32)
         most = (settings.micro_batch or settings.batch_size) * parts.hardware.world_size
-        title = f"Teacher on the {'validation set' if split is None else 'withheld samples'}"
+        title = f"Teacher on the {'validation set' if split is None and not plan.recipe.tuning else 'withheld samples'}"
         self._split = split = parts.data.val if split is None else split
         self._batches = in_chunks(np.arange(len(split)) if rows is None else rows, min(settings.batch_size, most))
         keys = plan.evaluation_outputs.teacher

@@ -27,7 +27,6 @@ from kdforge.runtime.console import Meter
 from kdforge.runtime.devices import without_tf32
 from kdforge.runtime.errors import Interrupted
 from kdforge.runtime.signals import signals_held
-from kdforge.teacher.outputs import TeacherOutputs
 
 _CHECKPOINT_GAP_SECONDS = 30  # saving after every short epoch would take longer than the epochs
 
@@ -77,8 +76,7 @@ class StageRun:
         self.at, self.settings = state.at, state.step.settings
         self.schedule = plan.schedule(plan.recipe.stages[self.at.stage])
         self.order = self.schedule.order
-        keys = plan.stage_outputs[self.at.stage].teacher
-        self.teacher = TeacherOutputs(parts.teacher, plan.split, keys, parts.loaders, parts.console)
+        self.teacher = plan.teacher_outputs(parts, self.at.stage)
 
     def run(self, title: str) -> None:
         at, steps, size, started = self.at, self.schedule.steps, self.order.size, time.monotonic()

@@ -9,8 +9,10 @@ import numpy as np
 from kdforge.api.data import Split
 from kdforge.api.loss import traits_of
 from kdforge.data.order import Order, view_of
+from kdforge.engine.parts import Parts
 from kdforge.engine.required_outputs import RequiredOutputs
 from kdforge.recipe.schema import Recipe, Stage
+from kdforge.teacher.outputs import TeacherOutputs
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ class Plan:
 
     def schedule(self, stage: Stage) -> Schedule:
         return schedule_of(stage, self.split, self.withheld, self.recipe.seed)
+
+    def teacher_outputs(self, parts: Parts, stage: int = 0) -> TeacherOutputs:
+        """Those that this stage reads, for the split that it trains on."""
+        return TeacherOutputs(
+            parts.teacher, self.split, self.stage_outputs[stage].teacher, parts.loaders, parts.console
+        )
 
     def views_to_store(self, first_epoch: int, epochs: int) -> list[int]:
         cache, views = self.recipe.teaching.cache, self.recipe.views

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,3 +95,12 @@ def _is_mean(task: Task) -> bool:
 def shown(task: Task, score: float | None, signed: bool = False) -> str:
     digits = 1 if task.score_scale >= 100 else 2
     return "" if score is None else f"{score * task.score_scale:{'+' * signed}.{digits}f}"
+
+
+def interval(task: Task, difference: Difference) -> str:
+    return f"{shown(task, difference.low, True)} to {shown(task, difference.high, True)}"
+
+
+def listed(scores: Any) -> Any:
+    """For JSON, which has no NaN."""
+    return None if scores is None else np.where(np.isnan(scores), np.array(None), scores).tolist()

@@ -27,6 +27,10 @@ class Head:
     report_samples: Annotated[bool, "let the report show some validation samples"] = True
     trained_before: Annotated[tuple[Path, ...], "other runs whose training samples are not to be scored on"] = ()
     trackers: Annotated[tuple[str, ...], 'Accelerate\'s trackers to log to, such as "tensorboard" or "wandb"'] = ()
+    tuning: Annotated[
+        float | None, Field(gt=0, lt=1), "score on this share of the training samples, and not on the validation set"
+    ] = None
+    most_samples: Annotated[int | None, Field(ge=2), "train on at most this many samples, labelled ones first"] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,9 @@ class Export:
     int8: Annotated[bool, "quantise it; an ONNX file of a student that trained quantised always is"] = False
     embedding: Annotated[bool, "add the embedding as an output"] = False
     max_drop: Annotated[NonNegativeFloat, "the points that int8 may lose before the file is refused"] = 3.0
+    threads: Annotated[int | None, Field(ge=1, le=1024), "to time an ONNX file with; unset: as many as torch has"] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         if self.int8 and self.format != "onnx":
@@ -182,6 +189,8 @@ class Recipe:
     report_samples: bool
     trained_before: tuple[Path, ...]
     trackers: tuple[str, ...]
+    tuning: float | None
+    most_samples: int | None
     task: Part
     data: Part
     views: int | None
@@ -210,7 +219,8 @@ class Recipe:
         table |= {"data": data, "augment": plain({"views": self.views}) | data.pop("augment", {})}
         if self.teacher:
             table["teacher"] = self.teacher.to_table() | plain(self.teaching)
-        table["student"] = self.student.to_table()
+        if self.student:  # a recipe for scoring has none
+            table["student"] = self.student.to_table()
         stages = [stage.to_table() for stage in self.stages]
         table |= stages[0] if len(stages) == 1 and not self.stages[0].transforms else {"stage": stages}
         table |= {"export": plain(self.export)} if self.export else {}

@@ -58,12 +58,22 @@ def read_source(recipe: RecipeLike, overrides: Overrides = ()) -> Source:
         with in_file(str(recipe)):
             path = _find(Path(recipe))
             source = Source(str(recipe), _read(path), path.absolute().parent)
-    overrides = [overrides] if isinstance(overrides, str) else overrides
     with in_file(source.name):
-        for key, value in _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+        for key, value in settings_of(overrides).items():
             source.set(key, value)
         _check_size(source.tables)
     return source
+
+
+def settings_of(overrides: Overrides) -> dict[str, Any]:
+    """Dotted keys and their values, in the order to apply them."""
+    if isinstance(overrides, Mapping):
+        return _copied(overrides)
+    settings: dict[str, Any] = {}
+    for key, value in map(_parse, [overrides] if isinstance(overrides, str) else overrides):
+        settings.pop(key, None)
+        settings[key] = value
+    return settings
 
 
 def _check_size(tables: dict[str, Any]) -> None:
@@ -121,6 +131,11 @@ def _parse(setting: str) -> tuple[str, Any]:
     key, equals, text = (piece.strip() for piece in setting.partition("="))
     if not (key and equals):
         raise UserError(f"--set takes KEY=VALUE, such as train.epochs=3, not {setting!r}.")
+    return key, value_of(text)
+
+
+def value_of(text: str) -> Any:
+    """As TOML, or else the text itself."""
     with suppress(tomllib.TOMLDecodeError, RecursionError):
-        return key, tomllib.loads(f"value = {text}")["value"]
-    return key, text
+        return tomllib.loads(f"value = {text}")["value"]
+    return text

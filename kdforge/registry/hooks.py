@@ -22,6 +22,7 @@ HOOK_OF_KIND = {
     "evaluator": "kdforge_evaluators",
     "task": "kdforge_tasks",
     "transform": "kdforge_transforms",
+    "candidates": "kdforge_candidates",
 }
 
 
@@ -58,3 +59,8 @@ def kdforge_tasks() -> Factories | None:
 @hookspec
 def kdforge_transforms() -> Factories | None:
     """Functions that change a `Student` in place at a stage's start. They are replayed on resume and load."""
+
+
+@hookspec
+def kdforge_candidates() -> Factories | None:
+    """Functions that take a `CandidateContext`, and give the `Candidate`s that they have for its task, if any."""

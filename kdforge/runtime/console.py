@@ -119,6 +119,24 @@ class Console:
                     self.note(f"{title}: {meter.pace()}")
 
 
+class UnrepeatingConsole(Console):
+    """For a command that opens the same data several times."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        super().__init__(quiet)
+        self._said: set[str] = set()
+
+    def note(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            super().note(text)
+
+    def warn(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            super().warn(text)
+
+
 def printable(text: str) -> str:
     """Spell out control characters and undecodable bytes, which file names can hold."""
     if text.isprintable():

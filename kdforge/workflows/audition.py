@@ -25,7 +25,6 @@ from kdforge.engine.required_outputs import Examples
 from kdforge.engine.scores import Scores, paired_difference, shown
 from kdforge.recipe.load import supervised_term
 from kdforge.recipe.schema import Stage, Term
-from kdforge.teacher.outputs import TeacherOutputs
 from kdforge.workflows.baseline import with_terms
 from kdforge.workflows.build import model_context
 from kdforge.workflows.fit_teacher import TeacherFitting
@@ -120,7 +119,7 @@ class _ShortRuns:
         epochs, own = (plan.schedule(stage).epochs for stage in (self._stage(list(terms.values())), recipe.stages[0]))
         if recipe.views:  # a trial repeats each view about as often as the run would
             plan = replace(plan, recipe=replace(recipe, views=max(1, round(recipe.views * epochs / own))))
-        outputs = TeacherOutputs(parts.teacher, plan.split, plan.stage_outputs[0].teacher, parts.loaders, parts.console)
+        outputs = plan.teacher_outputs(parts)
         outputs.store(plan.views_to_store(0, epochs), "Teacher for the trials")  # in one pass for all the terms
         gains = {}
         for name, term in terms.items():

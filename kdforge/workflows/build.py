@@ -16,7 +16,7 @@ from kdforge.artifacts.provenance import Provenance
 from kdforge.artifacts.report.run_report import reporters_of
 from kdforge.artifacts.trained import check_untold, students_named_in, trained_by
 from kdforge.data.loader import Loaders
-from kdforge.data.unseen import add_finding, leave_out, seen_rows, union, withhold
+from kdforge.data.unseen import add_finding, leave_out, seen_rows, set_aside, union, withhold
 from kdforge.engine.dry_run import dry_run
 from kdforge.engine.parts import Parts
 from kdforge.engine.plan import Plan
@@ -53,12 +53,12 @@ def built(
         with in_file(recipe.source), explained():
             # The first process goes first: it downloads and scans, and the others find that done.
             with hardware.accelerator.main_process_first():
-                data, untold = _open_data(recipe, provenance, console, began)
+                data, untold = open_data(recipe, provenance, console, began)
                 student, teacher = _models(recipe, data, hardware, console, provenance)
             frozen = _frozen(recipe, teacher, hardware, cache, provenance)
             task = recipe.task.build(data.facts)
             parts = Parts(task, data, student.to(hardware.device), frozen, hardware, loaders, console)
-            if began > 1:
+            if began > 1 and not recipe.tuning:  # whose scores only choose
                 check_untold(untold, data, console)
                 leave_out(
                     data, seen_rows(data.val, provenance.inherited, student.input_form), "an earlier run", console
@@ -85,12 +85,13 @@ def _cache(recipe: Recipe, hardware: Hardware, console: Console) -> Iterator[Pat
         yield hardware.from_local_main(folder)
 
 
-def _open_data(recipe: Recipe, provenance: Provenance, console: Console, began: int) -> tuple[Dataset, list[Path]]:
+def open_data(recipe: Recipe, provenance: Provenance, console: Console, began: int) -> tuple[Dataset, list[Path]]:
     """Also returns the earlier students whose training samples can't be told."""
     place = recipe.data.options.get("path")
     earlier = {student: trained_by(student, place) for student in students_named_in(recipe.to_table())}
     provenance.inherited = union(list(earlier.values()))
     data = recipe.data.build(DataContext(console, trained=provenance.inherited, format=began))
+    set_aside(data, recipe.tuning, recipe.most_samples, console)
     return data, [student for student, trained in earlier.items() if trained is None]
 
 

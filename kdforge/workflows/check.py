@@ -3,16 +3,15 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from kdforge.engine.balance import balance
 from kdforge.engine.batch import Batch
+from kdforge.engine.cost import least_seconds
 from kdforge.engine.dry_run import build_objective
 from kdforge.engine.parts import Parts
 from kdforge.engine.plan import Plan
@@ -25,7 +24,6 @@ from kdforge.recipe.source import Overrides, RecipeLike
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import in_file
 from kdforge.runtime.files import PathLike
-from kdforge.teacher.outputs import TeacherOutputs
 from kdforge.teacher.store import why_not_stored
 from kdforge.workflows.build import built, hardware_for
 from kdforge.workflows.failures import explained
@@ -113,17 +111,19 @@ def _try_stage(parts: Parts, plan: Plan, number: int, workers: int) -> StageTria
     recipe, split, device, required = plan.recipe, plan.split, parts.hardware.device, plan.stage_outputs[number]
     stage, schedule = recipe.stages[number], plan.schedule(recipe.stages[number])
     rows, loader = _typical_rows(plan, stage), parts.loaders.of(split)
-    teacher = TeacherOutputs(parts.teacher, split, required.teacher, parts.loaders, parts.console)
+    teacher = plan.teacher_outputs(parts, number)
     specs = teacher.live_specs()
-    teacher_seconds, (outputs, _) = _timed(device, lambda: teacher.for_batch(rows, loader.load_one(rows, specs)), 1)
-    load_seconds, (inputs,) = _timed(device, lambda: loader.load_one(rows, [parts.student.input_form]), 2)
+    teacher_seconds, (outputs, _) = least_seconds(
+        device, lambda: teacher.for_batch(rows, loader.load_one(rows, specs)), 1
+    )
+    load_seconds, (inputs,) = least_seconds(device, lambda: loader.load_one(rows, [parts.student.input_form]), 2)
     load_seconds /= max(workers, 1)
     batch = Batch(inputs, [len(rows)], outputs, split.batch_targets(rows, 0).to(device))
     objective, _ = build_objective(stage, Examples(parts, split), schedule.epochs)
     step = Step(parts.student.train(), required.student, objective, stage.train, parts.hardware, recipe.seed)
     balance(step, batch, 0, 0)
     terms = _try_terms(step, batch)
-    step_seconds, _ = _timed(device, lambda: step(batch, 0, stage.train.epochs, 0.0), 3)  # at a rate of 0
+    step_seconds, _ = least_seconds(device, lambda: step(batch, 0, stage.train.epochs, 0.0), 3)  # at a rate of 0
 
     epochs, val = schedule.epochs, len(parts.data.val)
     steps = schedule.steps + (0 if number else min(schedule.steps, recipe.teaching.audition))
@@ -134,17 +134,6 @@ def _try_stage(parts: Parts, plan: Plan, number: int, workers: int) -> StageTria
     evaluations = math.ceil(epochs / stage.train.eval_every) * val * (step_seconds / 3 + load_seconds)
     seconds = steps * (step_seconds + load_seconds) + (teacher_samples * teacher_seconds + evaluations) / len(rows)
     return StageTrial(terms, seconds, sum(cache.view_bytes for cache in teacher.caches) * stored, why_live)
-
-
-def _timed(device: torch.device, work: Callable[[], Any], tries: int) -> tuple[float, Any]:
-    """The best try: the first pick kernels and make the optimiser's state, and on a GPU more go on capturing graphs."""
-    least = math.inf
-    for _ in range(tries if device.type == "cpu" else 3 * tries):
-        started = time.perf_counter()
-        outcome = work()
-        torch.get_device_module(device).synchronize()
-        least = min(least, time.perf_counter() - started)
-    return least, outcome
 
 
 def _try_terms(step: Step, batch: Batch) -> list[TermTrial]:

@@ -32,13 +32,14 @@ def export(
     int8: bool = False,
     embedding: bool = False,
     max_drop: float = Export.max_drop,
+    threads: int | None = None,
     data: PathLike | None = None,
     out: PathLike | None = None,
     quiet: bool = False,
     trust_code: bool = False,
 ) -> Path:
     """Write a finished run's student as one checked file, as `kdforge export` does. Returns its path."""
-    keys = {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop}
+    keys = {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop, "threads": threads}
     settings, console, path = Export(**validate(Export, keys)), Console(quiet), Path(folder)
     with named_by_a_folder(trust_code), explained():
         student, _, classes = load_student(path, console)

@@ -55,7 +55,8 @@ class TeacherFitting(Adaptation):
             return concatenated([frozen(inputs, [key])[key].cpu() for (inputs,) in loader.load(requests)]).float()
         frozen.finalise()
         cache = self._teacher.cache_of(number, split, sorted({key, *self._also_worth_storing(number, split)}))
-        title = "Teacher on the validation set" if split is self.data.val else "Teacher on the labelled samples"
+        scored = "withheld samples" if self._plan.recipe.tuning else "validation set"
+        title = f"Teacher on the {scored if split is self.data.val else 'labelled samples'}"
         cache.ensure([0], loader, self.console, title, rows)
         return cache.open(0)[key].read(rows).float()
 

@@ -1,4 +1,4 @@
-"""Continues a run or a comparison."""
+"""Continues a run, a comparison or a search."""
 
 import os
 from pathlib import Path
@@ -23,13 +23,20 @@ def resume(
     quiet: bool = False,
     trust_code: bool = False,
 ) -> Result:
-    """Continue a run or a comparison, as `kdforge resume` does. `data` says where the data has moved."""
+    """Continue a run, a comparison or a search, as `kdforge resume` does. `data` says where the data has moved."""
     path = Path(folder)
     if comparison := read_json(path / "comparison.json"):
         from kdforge.workflows.compare import resume_comparison
 
         with named_by_a_folder(trust_code):
             return resume_comparison(path, comparison, data, set, processes, quiet)
+    if search := read_json(path / "search.json"):
+        from kdforge.workflows.search import continue_search
+
+        if processes != 1:
+            raise UserError("a search runs in one process. Leave out --processes.")
+        with named_by_a_folder(trust_code):
+            return continue_search(search, path, data, set, quiet)
     if (finished := read_json(path / "result.json")) and not awaits_export(path):
         from kdforge.runtime.console import Console
         from kdforge.workflows.summary import say_finished

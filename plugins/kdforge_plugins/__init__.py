@@ -127,3 +127,8 @@ def kdforge_tasks() -> dict[str, str]:
 @hookimpl
 def kdforge_transforms() -> dict[str, str]:
     return _lazy("transforms", prune="prune:prune", quantize="quantize:quantize")
+
+
+@hookimpl
+def kdforge_candidates() -> dict[str, str]:
+    return _lazy(image_classifiers="vision.classify.offers:for_images", text_classifiers="text.offers:for_texts")

@@ -41,10 +41,10 @@ class Exported(Student):
         return "Export it with --embedding." if key == "embedding" else ""
 
 
-def open_onnx(path: Path, task: Task | None = None) -> tuple[Exported, Task, list[str]]:
+def open_onnx(path: Path, task: Task | None = None, threads: int | None = None) -> tuple[Exported, Task, list[str]]:
     onnxruntime = require("onnxruntime", "export", key="")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads, options.log_severity_level = threads or torch.get_num_threads(), 4
     try:
         session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's have no common base

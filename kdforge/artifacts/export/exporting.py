@@ -32,7 +32,8 @@ from kdforge.runtime.files import replacing
 from kdforge.runtime.records import FORMAT
 
 _CPU = torch.device("cpu")
-_MOST_CHECKED, _BATCH, _CALIBRATION_BATCHES = 5000, 32, 32
+CALIBRATION_BATCHES, MOST_CHECKED = 32, 5000
+_BATCH = 32
 _MOST_ONNX_BYTES = 2**31  # protobuf's limit
 _FLOAT_ERROR, _INT8_ERROR = 1e-3, 0.25  # of the outputs, relative; the second only where nothing can be scored
 
@@ -72,13 +73,16 @@ class Exporter:
         reference = self._answers(student, about["outputs"], "Running the student")
         with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
             self.console.note(f"Exporting to {settings.format}")
-            for kind, file in self._write(student, settings, about, Path(scratch), _CALIBRATION_BATCHES).items():
-                exported = open_own_pt2(file, about, self.task) if kind == "pt2" else open_onnx(file, self.task)[0]
+            for kind, file in self._write(student, settings, about, Path(scratch), CALIBRATION_BATCHES).items():
+                if kind == "pt2":
+                    exported = open_own_pt2(file, about, self.task)
+                else:
+                    exported = open_onnx(file, self.task, settings.threads)[0]
                 answers = self._answers(exported, about["outputs"], f"Checking {kind}")
                 if not (student.quantised and kind == "onnx"):  # which doesn't round, and is only a step on the way
                     self._refuse_disagreement(reference, answers, settings, student.quantised or kind == "onnx int8")
                 score = None if answers.scores is None else float(self.task.aggregate(answers.scores))
-                size, latency = file.stat().st_size, self._latency(exported)
+                size, latency = file.stat().st_size, self.latency(exported)
                 rows.append({"kind": kind, "bytes": size, "latency_ms": latency, "score": score})
             with replacing(target) as draft:
                 shutil.copyfile(file, draft)
@@ -86,11 +90,15 @@ class Exporter:
 
     def runtime_ms(self, student: Student, int8: bool) -> float:
         """One sample's latency in onnxruntime."""
-        settings, about = Export(int8=int8), self._about(student, embedding=False)
+        return self.latency(self.tried(student, Export(int8=int8))[0])
+
+    def tried(self, student: Student, settings: Export, calibration_batches: int = 1) -> tuple[Exported, int]:
+        """The ONNX file, opened but neither checked nor kept, and its bytes."""
         self.check(student, settings)
+        about = self._about(student, embedding=False)
         with tempfile.TemporaryDirectory(prefix="kdforge-") as scratch:
-            *_, file = self._write(student, settings, about, Path(scratch), calibration_batches=1).values()
-            return self._latency(open_onnx(file, self.task)[0])
+            *_, file = self._write(student, settings, about, Path(scratch), calibration_batches).values()
+            return open_onnx(file, self.task, settings.threads)[0], file.stat().st_size
 
     def _about(self, student: Student, embedding: bool) -> dict[str, Any]:
         sample = first_sample(self.data.val, student.input_form, next(student.parameters()).device)
@@ -126,14 +134,14 @@ class Exporter:
     def _example(self, student: Student) -> Inputs:
         return self.task.exported_inputs(student.input_form, first_sample(self.data.val, student.input_form, _CPU))
 
-    def _latency(self, exported: Exported) -> float:
+    def latency(self, exported: Exported) -> float:
         example = self._example(exported)
         return latency_ms(lambda: exported.run(example), seconds=1, most_timings=1000)
 
     def _answers(self, model: Student, wanted: list[str], title: str) -> _Answers:
         """On validation samples, the first of them alone, which shows that the batch is free."""
         split, scores = self.data.val, Scores(self.task)
-        rows, loader = np.arange(0, len(split), -(-len(split) // _MOST_CHECKED)), Loader(split, _CPU, workers=0)
+        rows, loader = np.arange(0, len(split), -(-len(split) // MOST_CHECKED)), Loader(split, _CPU, workers=0)
         kept: dict[str, list[Tensor]] = {name: [] for name in wanted}
         with torch.no_grad(), self.console.progress(title, len(rows)) as meter:
             for chunk in (rows[:1], *in_chunks(rows[1:], _BATCH)):

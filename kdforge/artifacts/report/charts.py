@@ -12,13 +12,15 @@ _INCHES, _DOTS_AN_INCH = 3.0, 150
 Rows = Sequence[Mapping[str, Any]]
 
 
-def chart(caption: str, draw: Callable[[Any], object], height: float = 0.7, axes: bool = True) -> Picture:
-    """`draw` gets matplotlib's axes. `height` is a share of the width."""
+def chart(
+    caption: str, draw: Callable[[Any], object], height: float = 0.7, axes: bool = True, scale: float = 1
+) -> Picture:
+    """`draw` gets matplotlib's axes. `height` is a share of the width, and `scale` enlarges both."""
     from matplotlib.figure import Figure
 
-    figure = Figure((_INCHES, _INCHES * height), _DOTS_AN_INCH)
-    below = 0.13 / height
-    area = figure.add_axes((0.19, below, 0.77, 0.95 - below) if axes else (0.02, 0.02, 0.96, 0.96))
+    figure = Figure((_INCHES * scale, _INCHES * scale * height), _DOTS_AN_INCH)
+    left, below = 0.19 / scale, 0.13 / scale / height
+    area = figure.add_axes((left, below, 0.96 - left, 0.95 - below) if axes else (0.02, 0.02, 0.96, 0.96))
     area.tick_params(labelsize=7.5)
     area.locator_params(nbins=4)
     area.spines[:].set_color("#b8bfcf")
@@ -30,7 +32,7 @@ def chart(caption: str, draw: Callable[[Any], object], height: float = 0.7, axes
     area.yaxis.get_offset_text().set_fontsize(6)
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png")
-    return Picture(encoded.getvalue(), caption)
+    return Picture(encoded.getvalue(), caption, width=round(Picture.width * scale))
 
 
 def curve(caption: str, lines: Sequence[tuple[str, str, Rows, str]]) -> Picture:

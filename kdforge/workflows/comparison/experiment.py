@@ -26,9 +26,11 @@ from kdforge.runtime.files import digest
 from kdforge.runtime.records import read_json
 from kdforge.workflows.audition import optional_terms
 from kdforge.workflows.baseline import baseline_tables, best_factor, trains_of, with_rates
-from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial
+from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial, Tried
 from kdforge.workflows.fit_teacher import fit_teacher
-from kdforge.workflows.start import start
+from kdforge.workflows.start import Result, start
+
+_TUNING_SHARE = 0.2
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Experiment:
     processes: int
     quiet: bool
     first_format: int
+    tunes: bool
     _teacher_seconds: float = 0.0
 
     def check(self) -> None:
@@ -83,68 +86,83 @@ class Experiment:
 
     def baseline(self, name: str, folder: Path) -> Baseline:
         """The first seed picks the rate, and then the augmentation. The other seeds repeat that choice."""
-        variants = baseline_tables(self.plan, self.parts.task)
-        aggregate = self.parts.task.aggregate
-        tried: dict[str, float | None] = {}
-        trials: dict[tuple[int, float], Trial] = {}
+        tables, setting, tried = self._best_setting(baseline_tables(self.plan, self.parts.task), name, folder)
+        places = (_place(folder, setting, f"seed {seed}") for seed in range(self.seeds))
+        trials = [self._trial(tables, seed, place, f"{name}, {setting}") for seed, place in enumerate(places)]
+        return Baseline(name, setting, tried, trials)
 
-        def setting(variant: int, factor: float) -> str:
-            lr = f"lr {trains_of(variants[variant])[0]['lr'] * factor:g}"
-            return f"{lr}, plain augmentation" if variant else lr
+    def as_baseline(self, folder: Path) -> Baseline:
+        """The recipe itself, for others to be measured against."""
+        return Baseline(self.name, *self._own_trials(folder), is_recipe=True)
 
-        def run(variant: int, factor: float, seed: int) -> Trial:
-            place = folder / f"{setting(variant, factor)} seed {seed}".replace(",", "").replace(" ", "-")
-            return self._trial(
-                with_rates(variants[variant], factor), seed, place, f"{name}, {setting(variant, factor)}"
-            )
+    def _best_setting(self, variants: list[Table], name: str, folder: Path) -> tuple[Table, str, Tried]:
+        """By the first seed: on withheld training samples if the comparison `tunes`, and else on the validation set."""
+        tried: Tried = {}
+        settings: dict[str, Table] = {}
 
         def score(factor: float, variant: int = 0) -> float:
-            try:
-                trials[variant, factor] = run(variant, factor, 0)
-            except Diverged:
-                tried[setting(variant, factor)] = None
-                return -math.inf
-            tried[setting(variant, factor)] = total = float(aggregate(trials[variant, factor].student))
-            return total
+            tables = with_rates(variants[variant], factor)
+            setting = f"lr {trains_of(tables)[0]['lr']:g}" + ", plain augmentation" * bool(variant)
+            settings[setting], tried[setting] = tables, None
+            with suppress(Diverged):
+                tried[setting] = self._first_score(tables, setting, name, folder)
+            return -math.inf if (total := tried[setting]) is None else total
 
         factor = best_factor(score)
         for variant in range(1, len(variants)):
             score(factor, variant)
-        if not trials:
-            raise UserError("the student alone diverges at every rate that was tried. Lower it.", "train.lr")
-        best = max(trials, key=lambda key: aggregate(trials[key].student))
-        others = [run(*best, seed) for seed in range(1, self.seeds)]
-        return Baseline(name, setting(*best), tried, [trials[best], *others])
+        if not (scores := {setting: total for setting, total in tried.items() if total is not None}):
+            raise UserError(f"{name} diverges at every rate that was tried. Lower it.", "train.lr")
+        best = max(scores, key=scores.__getitem__)
+        return settings[best], best, tried
+
+    def _first_score(self, tables: Table, setting: str, name: str, folder: Path) -> float:
+        if not self.tunes:
+            trial = self._trial(tables, 0, _place(folder, setting, "seed 0"), f"{name}, {setting}")
+            return float(self.parts.task.aggregate(trial.student))
+        tables = {key: table for key, table in tables.items() if key != "export"}
+        tables |= {"tuning": _TUNING_SHARE, "report": False, "calibrate": False}
+        title = f"{name}, {setting}, on a part of the training samples"
+        return self._run(tables, 0, _place(folder, setting, "tuning"), title).record["scores"]["student"]
 
     def entry(self, baseline: Baseline, folder: Path) -> Entry:
-        task, tables = self.parts.task, self.plan.recipe.to_table()
-        advice = task.weak_teacher_advice(tables.get("teacher", {}))
+        task = self.parts.task
+        advice = task.weak_teacher_advice(self.plan.recipe.to_table().get("teacher", {}))
         teacher = self._scored(baseline.trials[0].folder, baseline.trials[0].record).teacher
         alone = float(np.mean([task.aggregate(trial.student) for trial in baseline.trials]))
-        if teacher is not None and task.aggregate(teacher) <= alone:
+        if teacher is not None and not baseline.is_recipe and task.aggregate(teacher) <= alone:
             figures = f"{shown(task, task.aggregate(teacher))} against {shown(task, alone)}"
             self.parts.console.warn(f"the teacher is no better than the student alone ({figures}): {advice}.")
-        if "teacher" in tables:  # the seeds share the store
-            tables["teacher"] = ({"cache": True} if self.seeds > 1 else {}) | tables["teacher"]
+        setting, tried, trials = self._own_trials(folder)
+        seconds = self._teacher_seconds + sum(trial.record["timings"]["store"] for trial in trials)
+        return Entry(self.name, task, trials, baseline, seconds, advice, setting, tried)
+
+    def _own_trials(self, folder: Path) -> tuple[str, Tried, list[Trial]]:
+        tables, setting, tried = self.plan.recipe.to_table(), "", Tried()
+        if "teacher" in tables:  # the runs share the store
+            tables["teacher"] = ({"cache": True} if self.seeds > 1 or self.tunes else {}) | tables["teacher"]
             if not optional_terms(self.parts, self.plan):  # an audition could only warn, and the baseline has done that
                 tables["teacher"]["audition"] = 0
+        if self.tunes:
+            tables, setting, tried = self._best_setting([tables], self.name, folder)
         trials = [self._trial(tables, seed, folder / f"seed-{seed}", self.name) for seed in range(self.seeds)]
-        seconds = self._teacher_seconds + sum(trial.record["timings"]["store"] for trial in trials)
-        return Entry(self.name, task, trials, baseline, seconds, advice)
+        return setting, tried, trials
 
     def _trial(self, tables: Table, seed: int, folder: Path, title: str) -> Trial:
-        self.parts.console.note(f"== {title}, seed {seed + 1} of {self.seeds}")
-        tables = tables | {"seed": tables["seed"] + seed}
-        result = start(
+        result = self._run(tables, seed, folder, f"{title}, seed {seed + 1} of {self.seeds}")
+        return self._scored(result.folder, result.record)
+
+    def _run(self, tables: Table, seed: int, folder: Path, title: str) -> Result:
+        self.parts.console.note(f"== {title}")
+        return start(
             self.processes,
-            recipe=tables,
+            recipe=tables | {"seed": tables["seed"] + seed},
             out=folder,
             resume=True,
             quiet=self.quiet,
             summary=False,
             new_format=self.first_format,
         )
-        return self._scored(result.folder, result.record)
 
     def _scored(self, folder: Path, record: Table) -> Trial:
         loaded = load_student(folder, self.parts.console)[0]
@@ -154,3 +172,7 @@ class Experiment:
         student = scores.of("student")
         assert student is not None, "`check` has seen to that"
         return Trial(folder, record, metrics, student, scores.of("teacher"), reporters)
+
+
+def _place(folder: Path, setting: str, run: str) -> Path:
+    return folder / f"{setting} {run}".replace(",", "").replace(" ", "-")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdforge.api.task import Task
+from kdforge.engine.scores import listed
 from kdforge.runtime.records import read_json, write_json
 from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial
 
@@ -18,7 +19,7 @@ def keep(entry: Entry, comparison: Path, validation: str) -> None:
         return [
             vars(trial)
             | {"folder": trial.folder.relative_to(comparison).as_posix(), "reporters": []}
-            | {"student": _listed(trial.student), "teacher": _listed(trial.teacher)}
+            | {"student": listed(trial.student), "teacher": listed(trial.teacher)}
             for trial in trials
         ]
 
@@ -26,11 +27,6 @@ def keep(entry: Entry, comparison: Path, validation: str) -> None:
     kept = vars(entry) | {"trials": plain(entry.trials), "baseline": baseline}
     kept = {field.name: kept[field.name] for field in fields(entry) if field.name != "task"}
     write_json(comparison / entry.name / SCORES_FILE, {"validation": validation, "entry": kept})
-
-
-def _listed(scores: Any) -> Any:
-    """JSON has no NaN."""
-    return None if scores is None else np.where(np.isnan(scores), np.array(None), scores).tolist()
 
 
 def kept_entry(comparison: Path, name: str, task: Task) -> tuple[Entry, str] | None:

@@ -10,8 +10,11 @@ import numpy as np
 
 from kdforge.api.panel import Reporter
 from kdforge.api.task import Task
-from kdforge.engine.scores import Difference, paired_difference, shown
+from kdforge.engine.scores import Difference, interval, paired_difference, shown
 from kdforge.runtime.console import duration
+
+Tried = dict[str, float | None]
+"""The first seed's score for each setting, or None where training diverged."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,18 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Baseline:
-    """`tried` has the first seed's score for each setting, or None where training diverged."""
+    """The student alone, unless it `is_recipe`."""
 
     name: str
     setting: str
-    tried: dict[str, float | None]
+    tried: Tried
     trials: list[Trial]
+    is_recipe: bool = False
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A recipe's runs, a seed each. `advice` is for a teacher with no lead."""
+    """A recipe's runs, a seed each. `advice` is for a teacher with no lead. A recipe that was tuned has a `setting`."""
 
     name: str
     task: Task
@@ -46,6 +50,8 @@ class Entry:
     baseline: Baseline
     teacher_seconds: float
     advice: str
+    setting: str = ""
+    tried: Tried = field(default_factory=dict)
 
     @cached_property
     def gain(self) -> Difference:
@@ -138,7 +144,7 @@ def table_of(task: Task, rows: list[Row]) -> tuple[list[str], list[list[str]]]:
                 row.name,
                 shown(task, record["mean"])
                 + ("" if record["spread"] is None else f" ± {shown(task, record['spread'])}"),
-                f"{shown(task, gain.mean, True)} ({_interval(task, gain)})" if gain else "",
+                f"{shown(task, gain.mean, True)} ({interval(task, gain)})" if gain else "",
                 "" if row.lead_closed is None else f"{row.lead_closed:.0%}",
                 f"{row.cost['parameters'] / 1e6:,.2f} M",
                 f"{row.cost['latency_ms']:.1f} ms",
@@ -148,26 +154,23 @@ def table_of(task: Task, rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     return header, cells
 
 
-def _interval(task: Task, difference: Difference) -> str:
-    return f"{shown(task, difference.low, True)} to {shown(task, difference.high, True)}"
-
-
 def best_of(entries: list[Entry]) -> Entry:
     return max(entries, key=lambda entry: (len(entry.trials) > 1 and entry.gain.low > 0, entry.gain.mean))
 
 
 def verdict(task: Task, entries: list[Entry]) -> str:
     best = best_of(entries)
-    gain, lead = best.gain, best.lead
+    gain, rival = best.gain, best.baseline.name if best.baseline.is_recipe else ""
+    lead, what = (None, "The change") if rival else (best.lead, "Distillation")
     size = f"{shown(task, abs(gain.mean))} {task.score_unit}".rstrip()
     side = "above" if gain.mean >= 0 else "below"
-    figures = f"{best.name} is {size} {side} the student alone (95% interval {_interval(task, gain)})"
+    figures = f"{best.name} is {size} {side} {rival or 'the student alone'} (95% interval {interval(task, gain)})"
     if len(best.trials) == 1:
         advice = f" The teacher is no better than the student alone: {best.advice}." if lead and lead.mean <= 0 else ""
         return f"With one seed, {figures}. That leaves out training's own noise: a verdict needs more seeds.{advice}"
     if gain.low > 0:
-        return f"Distillation helped: {figures}."
-    finding = "Distillation hurt" if gain.high < 0 else "There is no measurable gain"
+        return f"{what} helped: {figures}."
+    finding = f"{what} hurt" if gain.high < 0 else "There is no measurable gain"
     if lead and lead.mean <= 0:
         return f"{finding}, and the teacher is no better than the student alone: {best.advice}."
     return f"{finding}: {figures}."

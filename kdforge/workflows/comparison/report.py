@@ -14,11 +14,17 @@ from kdforge.engine.log import read_log
 from kdforge.engine.scores import shown
 from kdforge.recipe.schema import Table
 from kdforge.runtime.console import metric_text
-from kdforge.workflows.comparison.outcome import Entry, Row, best_of, table_of
+from kdforge.workflows.comparison.outcome import Baseline, Entry, Row, best_of, table_of
 
 
 def write_comparison_report(
-    folder: Path, task: Task, result: Table, entries: list[Entry], rows: list[Row], recipes: Mapping[str, Table]
+    folder: Path,
+    task: Task,
+    result: Table,
+    entries: list[Entry],
+    rows: list[Row],
+    recipes: Mapping[str, Table],
+    is_tuned: bool,
 ) -> None:
     best, (header, cells) = best_of(entries), table_of(task, rows)
     detailed = best_of([entry for entry in entries if entry.trials[0].reporters] or entries)  # kept ones have no panels
@@ -39,7 +45,7 @@ def write_comparison_report(
             for panel in (curves_panel(read_log(first.folder)), *details)
         ),
         _metrics_panel([row for row in rows if row.metrics]),
-        _baselines_panel(task, entries),
+        *_settings_panels(task, entries, is_tuned),
         *(Panel(title=f"Recipe: {name}", listing=listing_of(tables)) for name, tables in recipes.items()),
     ]
     with_samples = all(tables.get("report_samples", True) for tables in recipes.values())
@@ -61,14 +67,18 @@ def _metrics_panel(rows: list[Row]) -> Panel:
     return Panel(title="Metrics", text="Means over the seeds.", header=["", *(row.name for row in rows)], rows=cells)
 
 
-def _baselines_panel(task: Task, entries: list[Entry]) -> Panel:
+def _settings_panels(task: Task, entries: list[Entry], is_tuned: bool) -> list[Panel]:
+    sides: list[Baseline | Entry] = [*dict.fromkeys(entry.baseline for entry in entries), *entries]
     rows = [
-        [baseline.name, setting, shown(task, score) or "diverged", "chosen" if setting == baseline.setting else ""]
-        for baseline in dict.fromkeys(entry.baseline for entry in entries)
-        for setting, score in baseline.tried.items()
+        [side.name, setting, shown(task, score) or "diverged", "chosen" if setting == side.setting else ""]
+        for side in sides
+        for setting, score in side.tried.items()
     ]
-    text = (
-        "The same student for the same steps, on full batches of labelled samples with fresh augmentation. It keeps "
-        "the setting whose first seed scored best on the validation samples, which can only favour it."
+    alone = "The same student for the same steps, on full batches of labelled samples with fresh augmentation. "
+    chosen = (
+        "Each side keeps the setting whose first seed scored best on withheld training samples."
+        if is_tuned
+        else "It keeps the setting whose first seed scored best on the validation samples, which can only favour it."
     )
-    return Panel(title="The baseline", text=text, header=["", "Setting", task.score, ""], rows=rows)
+    text, title = alone * (not entries[0].baseline.is_recipe) + chosen, "Tuning" if is_tuned else "The baseline"
+    return [Panel(title=title, text=text, header=["", "Setting", task.score, ""], rows=rows)] if rows else []

@@ -3,11 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kdforge import Calibration, Dataset, Outputs, Student, Targets, Task, UserError
+from kdforge import Calibration, Dataset, Outputs, Split, Student, Targets, Task, Teacher, UserError
+from kdforge_plugins.classify.probe import held_out_hits
+from kdforge_plugins.classify.sampling import sample_by_class
+from kdforge_plugins.classify.teacher import ClassifierTeacher
 from kdforge_plugins.classify.temperature import Temperature
+
+_LEAST_IN_CLASS = 8
 
 
 class Classifying(Task):
@@ -31,6 +37,21 @@ class Classifying(Task):
         return (
             super().weak_teacher_advice(teacher) if teacher.get("adapt") == "finetune" else 'try `adapt = "finetune"`'
         )
+
+    def screening_rows(self, split: Split, most: int) -> np.ndarray:
+        rows, _ = sample_by_class(split, most, _LEAST_IN_CLASS)
+        return rows if len(rows) >= _LEAST_IN_CLASS else rows[:0]
+
+    def screened_outputs(self, teacher: Teacher) -> Sequence[str]:
+        return [teacher.options.probed_output() if isinstance(teacher, ClassifierTeacher) else "embedding"]
+
+    def screening_score(self, teacher: Teacher, outputs: Outputs, targets: Targets) -> float | None:
+        """That of a cross-validated probe."""
+        embeddings = outputs.get(self.screened_outputs(teacher)[0])
+        if embeddings is None or not embeddings.isfinite().all():
+            return None
+        classes, labels = targets.labels.unique(return_inverse=True)
+        return float(held_out_hits(embeddings, labels, len(classes), folds=4).mean())
 
     def calibration(self, student: Student, data: Dataset) -> Calibration:
         return Temperature(student, data)

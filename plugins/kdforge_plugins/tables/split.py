@@ -50,10 +50,17 @@ class ClassSplit(Split):
         return f"{self.seed}/{view}/{row if self.keys is None else self.keys[row : row + 1].tobytes().hex()}"
 
     def subset(self, rows: np.ndarray) -> Self:
-        sources, contents = [self.sources[row] for row in rows], digest(self.contents, rows.tobytes())
-        plain: dict[str, Any] = dict.fromkeys(("augment", "class_weights", "sampling_weights"))
-        keys = None if self.keys is None else self.keys[rows]
-        return replace(self, sources=sources, labels=self.labels[rows], contents=contents, keys=keys, **plain)
+        return replace(self.training_subset(rows), augment=None, class_weights=None, sampling_weights=None)
+
+    def training_subset(self, rows: np.ndarray) -> Self:
+        return replace(
+            self,
+            sources=[self.sources[row] for row in rows],
+            labels=self.labels[rows],
+            contents=digest(self.contents, rows.tobytes()),
+            keys=None if self.keys is None else self.keys[rows],
+            sampling_weights=None if self.sampling_weights is None else self.sampling_weights[rows],
+        )
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
         labels = self.labels[rows]

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kdforge import Console, Dataset, Facts, Reporter, Split, UserError
+from kdforge import Candidate, CandidateContext, Console, Dataset, Facts, Reporter, Split, UserError
 from kdforge_plugins.classify.task import Classifying
 from kdforge_plugins.classify.template import line, model_lines
+from kdforge_plugins.loading.hub import SAFELY, downloading, quiet_transformers
 from kdforge_plugins.tables.files import found_in
 from kdforge_plugins.tables.rows import UNLABELLED
 from kdforge_plugins.tables.table_file import ENDINGS, plain_name
+from kdforge_plugins.text import offers
 from kdforge_plugins.text.dataset import TextTable
 from kdforge_plugins.text.report import TextReport
 from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
@@ -44,6 +46,13 @@ class TextClassification(Classifying):
 
     def input_form(self, preprocessing: dict[str, Any]) -> TextSpec:
         return TextSpec(**preprocessing)
+
+    def candidates_named(self, role: str, name: str, context: CandidateContext) -> list[Candidate]:
+        if role == "teacher":
+            return [offers.named("teacher", name)]
+        with downloading(name):
+            config = quiet_transformers().AutoConfig.from_pretrained(name, **SAFELY)
+        return offers.shortened(name, config.num_hidden_layers)
 
     def from_arguments(self, arguments: Sequence[str]) -> list[str | Path]:
         """A word that looks like a file's name is one, so that a misspelt name isn't classified."""

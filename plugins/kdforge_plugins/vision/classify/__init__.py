@@ -1,1 +1,1 @@
-"""Classifying images, and how `kdforge init` chooses the models and the length of a run."""
+"""Classifying images, and what `kdforge init` and `kdforge search` choose from."""

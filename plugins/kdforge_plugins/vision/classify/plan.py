@@ -1,21 +1,14 @@
 """From measurements to the models, the views and the epochs of a run."""
 
 import math
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from kdforge import Console, ModelContext, UserError
-from kdforge_plugins.vision.classify import candidates
-from kdforge_plugins.vision.classify.candidates import Candidate
-from kdforge_plugins.vision.classify.screening import Screen, Screened
+from kdforge import Candidate, Console, Screen, Screened, Task, UserError
 
-_TEACHER_SECONDS, _STUDENT_SECONDS = 600, 780
-_WORTH_OF_HALVING = 0.015  # of top-1, where a teacher twice as fast gives twice the views
+_SCREENING_SECONDS, _TEACHER_SECONDS, _STUDENT_SECONDS = 75, 600, 780
 _LEAST_VIEWS, _LEAST_EPOCHS, _MOST_EPOCHS = 2, 5, 100
 
 
@@ -65,28 +58,24 @@ class Budget:
         return self._passes(_TEACHER_SECONDS, speed) < 2 * _LEAST_VIEWS
 
     def worth(self, teacher: Screened, epochs: int) -> float:
-        """Its score, less what the views that it has no time for would have given."""
-        shortfall = self._wanted_views(epochs) / self._passes(_TEACHER_SECONDS, teacher.speed)
-        return (teacher.score or 0) - _WORTH_OF_HALVING * math.log2(max(shortfall, 1))
+        return teacher.worth(self._passes(_TEACHER_SECONDS, teacher.speed), self._wanted_views(epochs))
 
 
 def plan_for(
-    data: Any, teachers: list[Candidate], students: list[Candidate], pinned: set[str], budget: Budget, console: Console
+    task: Task,
+    data: Any,
+    teachers: list[Candidate],
+    students: list[Candidate],
+    pinned: set[str],
+    budget: Budget,
+    console: Console,
 ) -> Plan:
     """Takes the first student that loads, and the teacher of most worth. A `pinned` role must load."""
-    device = torch.device(budget.hardware["device"])
-    context = ModelContext(data.classes, Console(quiet=True), facts=data.facts, device=device)
-    with (
-        candidates.without_waiting_for_the_network(console),
-        torch.random.fork_rng(devices=[]),
-        tempfile.TemporaryDirectory(prefix="kdforge-", ignore_cleanup_errors=True) as scratch,
-    ):
-        student, model = _first_available(students, context, "student" in pinned)
-        context = replace(context, console=console, student_form=model and model.input_form)
-        screen = Screen(data.train, context, budget.hardware["precision"], Path(scratch))
+    with Screen.open(task, data, [*students, *teachers], budget.hardware["precision"], console) as screen:
+        student, model = _first_available(students, screen, "student" in pinned)
         student_speed = screen.student_speed(model) if model else 0.0
         try:
-            screened = screen.teachers(teachers, budget.too_slow)
+            screened = screen.teachers(teachers, model and model.input_form, budget.too_slow, _SCREENING_SECONDS)
         except UserError:
             if "teacher" in pinned:
                 raise
@@ -104,10 +93,10 @@ def plan_for(
     return Plan(best.candidate, student, views, epochs, seconds)
 
 
-def _first_available(students: list[Candidate], context: ModelContext, pinned: bool) -> tuple[Candidate, Any]:
+def _first_available(students: list[Candidate], screen: Screen, pinned: bool) -> tuple[Candidate, Any]:
     for number, student in enumerate(students, 1):
         try:
-            return student, student.build("student", context)
+            return student, screen.build(student)
         except UserError:
             if pinned and number == len(students):
                 raise
@@ -118,7 +107,7 @@ def _show(screened: list[Screened], best: Screened, samples: int, console: Conso
     rows = (
         [
             row.candidate.name,
-            "{} x {}".format(*row.size) if row.size else "",
+            row.candidate.variant,
             "" if row.score is None else f"{100 * row.score:.1f}",
             f"{row.speed:,.0f}" if row.speed else "",
             "chosen" if row is best else row.remark,

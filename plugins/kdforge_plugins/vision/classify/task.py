@@ -7,8 +7,9 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from kdforge import Console, Dataset, Facts, Reporter, Split
+from kdforge import Candidate, CandidateContext, Console, Dataset, Facts, Reporter, Split
 from kdforge_plugins.classify.task import Classifying
+from kdforge_plugins.vision.classify import offers
 from kdforge_plugins.vision.classify.report import ImageReport
 from kdforge_plugins.vision.classify.template import recipe_for
 from kdforge_plugins.vision.datasets.files import given_images
@@ -53,7 +54,10 @@ class Classification(Classifying):
         teacher: str = "",
         student: str = "",
     ) -> str:
-        return recipe_for(data, data_table, hardware, console, teacher, student)
+        return recipe_for(self, data, data_table, hardware, console, teacher, student)
+
+    def candidates_named(self, role: str, name: str, context: CandidateContext) -> list[Candidate]:
+        return offers.named(role, name, context)
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         sources = given_images(items, self.facts)

@@ -68,6 +68,8 @@ class Tiles(Split):
         sources = [self.sources[row % len(self.sources)] for row in rows]
         return replace(self, sources=sources, contents=digest(self.contents, rows.tobytes()), tiles=self.tiles[rows])
 
+    training_subset = subset
+
     def _sharp(self, row: int, view: int) -> np.ndarray:
         if not self.crop:
             return self.tiles[row]

@@ -1,0 +1,85 @@
+"""Who takes part: the students that meet the budget, and the one teacher that they share."""
+
+import math
+from dataclasses import dataclass
+
+from kdforge.api.candidates import Candidate
+from kdforge.artifacts.export.exporting import MOST_CHECKED
+from kdforge.runtime.errors import UserError
+from kdforge.runtime.hub import licence_of
+from kdforge.workflows.screening import Screen, Screened
+from kdforge.workflows.searching.offers import Offers
+from kdforge.workflows.searching.setting import Setting
+from kdforge.workflows.searching.students import StudentTiming, Timed
+
+_TIMING_SHARE, _SCREENING_SHARE, RACE_SHARE = 0.1, 0.04, 0.17  # of all the time
+_TEACHER_SHARE = 0.45  # of what those and the closing work leave
+_ENOUGH_VIEWS = 4  # more gain next to nothing in a short run
+_LEAST_COVERED = 0.5  # of the samples; below it, the labels of the rest are worth more than a teacher
+_FORWARD_SHARE = 0.4  # of a training step's time
+
+
+@dataclass(frozen=True)
+class Field:
+    """`teacher` is None if none can be had in the time, and `most_samples` is set if it can't see them all."""
+
+    entrants: list[Timed]
+    timed: list[Timed]
+    skipped: dict[str, str]
+    teachers: list[Screened]
+    screened_samples: int
+    teacher: Screened | None
+    most_samples: int | None
+    methods: list[Candidate]
+    licences: dict[str, str]
+
+
+def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
+    journal, method = setting.journal, offers.methods[0]
+    setting.announce("Timing the students")
+    timing = StudentTiming(setting.request, screen, setting.exporter, setting.console)
+    entrants = timing.entrants(offers.students, lambda: journal.spent < _TIMING_SHARE * journal.total)
+    overhead = trial_overhead(setting, entrants[0])
+    spare = journal.left - closing_seconds(setting, entrants[0], overhead) - 2 * overhead
+    if spare < journal.total / 3:
+        minutes = math.ceil(1.5 * (journal.total - spare) / 60)
+        raise UserError(
+            f"is too few to score and export a student on this data. Give {minutes:,} or more.", "--minutes"
+        )
+    teacher_seconds = _TEACHER_SHARE * (spare - (_SCREENING_SHARE + RACE_SHARE) * journal.total)
+
+    def passes(speed: float) -> float:
+        """Over the training samples, after one over those that are scored."""
+        scored = len(setting.data.val) + len(setting.tuning.val)
+        return (teacher_seconds * speed - scored) / len(setting.data.train)
+
+    setting.announce("Screening the teachers")
+    wanted = min(setting.settings_of(method).get("augment", {}).get("views") or _ENOUGH_VIEWS, _ENOUGH_VIEWS)
+    form, seconds = screen.build(entrants[0].student).input_form, _SCREENING_SHARE * journal.total
+    try:
+        teachers = screen.teachers(offers.teachers, form, lambda speed: passes(speed) < wanted / 2, seconds)
+    except UserError:
+        if not all(name.startswith("+") for name in setting.request.teacher):
+            raise
+        teachers = [Screened(each, remark="not available") for each in offers.teachers]
+    for row in teachers:
+        row.remark = row.remark or "too slow here" * (passes(row.speed) < _LEAST_COVERED)
+    able = (row for row in teachers if not row.remark)
+    best = max(able, key=lambda row: row.worth(passes(row.speed), wanted), default=None)
+    most = int(passes(best.speed) * len(setting.data.train)) if best and passes(best.speed) < 1 else None
+    models = [*(each.student for each in timing.timed), *(row.candidate for row in teachers if row.speed)]
+    licences = {each.name: licence_of(each.hub) for each in models}
+    return Field(entrants, timing.timed, timing.skipped, teachers, screen.samples, best, most, offers.methods, licences)
+
+
+def trial_overhead(setting: Setting, student: Timed) -> float:
+    """A guess at a short run's seconds besides its steps: building the models, refitting, and scoring it twice."""
+    samples = len(setting.tuning.train) + 2 * len(setting.tuning.val)
+    return student.export_seconds * (2 + 2 * student.int8) + samples * _FORWARD_SHARE / student.speed
+
+
+def closing_seconds(setting: Setting, student: Timed, overhead: float) -> float:
+    """All that follows the winner's steps: its scores, its checked file, and the scores of two short runs."""
+    val = len(setting.data.val)
+    samples = 3 * val + 2 * min(val, MOST_CHECKED)
+    return 2 * overhead + student.export_seconds * (1 + 2 * student.int8) + samples * _FORWARD_SHARE / student.speed

@@ -1,0 +1,48 @@
+"""What the choice of models and settings goes by."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_MEASURED_IMAGES = 32
+_SKEW = 5  # the ratio of the largest class to the smallest at which sampling is evened out
+_SMALL_SIDE = 96
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A typical training image's size, and the labelled samples in each class that has any."""
+
+    width: int
+    height: int
+    samples: int
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, train: Any) -> Survey:
+        sizes = [train.sources[row].image().size for row in range(min(len(train), _MEASURED_IMAGES))]
+        width, height = (statistics.median_low(sides) for sides in zip(*sizes, strict=True))
+        counts = np.bincount(train.labels[train.labelled], minlength=1)
+        return cls(width, height, len(train), counts[counts > 0])
+
+    @property
+    def small(self) -> bool:
+        return min(self.width, self.height) <= _SMALL_SIDE
+
+    @property
+    def labelled(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def is_skewed(self) -> bool:
+        return bool(self.labelled and self.counts.max() >= _SKEW * self.counts.min())
+
+    @property
+    def batch_size(self) -> int:
+        return 64 if self.samples >= 256 else 32
+
+    def side(self, most: int) -> int:
+        """The largest that a student gains from. Small images are enlarged."""
+        return 128 if self.small else min(most, 32 * -(-min(self.width, self.height) // 32))
