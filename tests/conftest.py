@@ -5,6 +5,7 @@ import tempfile
 HUB_HOME = tempfile.TemporaryDirectory()
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=HUB_HOME.name, HF_HUB_CACHE=HUB_HOME.name)
 os.environ["XDG_STATE_HOME"] = HUB_HOME.name  # which files count as the user's own
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes, whose threads would fight
 
 import pytest
 import torch

@@ -115,6 +115,7 @@ def test_what_cannot_be_met_is_refused_and_leaves_nothing(images, capsys, monkey
     assert "labelled training samples" in refusal(data=images / "train/unlabelled")
     assert 'no model "resnet81"' in refusal("--student=plain", "--teacher=resnet81")
     assert "--minutes: is too few" in refusal("--student=plain", "--minutes=0.001")
+    assert "name the data" in output(capsys, "search", code=2)
     assert not Path("out").exists()
 
 
@@ -126,6 +127,15 @@ def test_with_no_time_for_a_teacher_the_student_trains_alone_and_in_int8_if_it_m
     assert "trained alone" in result["verdict"]
     assert (result["gain"], result["file"]["path"]) == (None, "best/exports/student.int8.onnx")
     assert result["file"]["score"] > 0.9
+
+
+def test_a_teacher_whose_outputs_are_stored_needs_no_time(images, monkeypatch):
+    kdforge.run(recipe(images, teacher=custom("wide"), loss={"hkd": {}}))
+    monkeypatch.setattr(field, "_TEACHER_SHARE", 0)
+    monkeypatch.setattr(Race, "run", lambda race: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(Interrupted):
+        kdforge.search(images, teacher=["blind", "wide"], student="plain", set=PLUGIN, out="out")
+    assert [row["remark"] for row in read("out/search.json")["done"]["field"]["teachers"]] == ["too slow here", ""]
 
 
 def test_names_pin_or_extend_the_candidates(images):

@@ -76,7 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
         init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
 
     search = command("search", "workflows.search:search", "find and train the best small model within a budget")
-    search.add_argument("data", metavar="DATA", help="a folder or a file")
+    search.add_argument("data", metavar="DATA", nargs="?", help="a folder or a file, unless --set names a data set")
     search.add_argument(
         "--latency", metavar="MS", type=float, help="most that one sample may take, in onnxruntime here"
     )

@@ -1,6 +1,8 @@
 """Supplies a teacher's outputs for the batches of one split."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -68,6 +70,10 @@ class TeacherOutputs:
             if cache.keys and views:
                 cache.ensure(views, self._loader, self._console, title)
 
+    def lacking(self, view: int) -> int:
+        """How many samples the teacher would have to run on, to store this view."""
+        return max((int(cache.missing(cache.open(view)).sum()) for cache in self.caches if cache.keys), default=0)
+
     def begin(self, view: int) -> list[Any]:
         """Turn to a view. Returns the input specs of the models that must run live."""
         self._open = [self._opened(cache, view) if cache.keys else {} for cache in self.caches]
@@ -110,6 +116,15 @@ class TeacherOutputs:
     def _combined(self, sources: list[Outputs]) -> Outputs:
         plugin = self._teacher.plugin
         return LazyOutputs(lambda key: plugin.output(key, sources)) if plugin else Outputs()
+
+
+def stored_models(cache: Path) -> set[str]:
+    """The names of those that have some outputs under this folder."""
+    names = set()
+    for about in cache.glob("teacher/*/about.json"):
+        with suppress(OSError, ValueError, KeyError):
+            names.add(json.loads(about.read_bytes())["model"])
+    return names
 
 
 def _gathered(hardware: Hardware, parts: Mapping[str, Tensor], counts: Sequence[int], key: str) -> Tensor:

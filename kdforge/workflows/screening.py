@@ -87,7 +87,7 @@ class Screen:
         return build_model(candidate.role, candidate.table, context, self._plugins)
 
     def teachers(
-        self, candidates: Sequence[Candidate], student_form: Any, too_slow: Callable[[float], bool], seconds: float
+        self, candidates: Sequence[Candidate], student_form: Any, too_slow: Callable[[Screened], bool], seconds: float
     ) -> list[Screened]:
         """All on the same sample, which is as large as `seconds` allow. Raises a fault if none loads."""
         rows, loaded, faults = [], list[tuple[Screened, _Loaded]](), []
@@ -107,7 +107,7 @@ class Screen:
             raise faults[-1]
         fastest = max((row.speed for row in rows), default=0)
         for row, _ in loaded:
-            row.remark = "too slow here" if row.speed < fastest / 2 and too_slow(row.speed) else ""
+            row.remark = "too slow here" if row.speed < fastest / 2 and too_slow(row) else ""
         if loaded:
             self._score([(row, teacher) for row, teacher in loaded if not row.remark], seconds)
         return rows

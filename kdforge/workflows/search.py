@@ -46,7 +46,7 @@ _LEAST_LABELLED = 10
 
 
 def search(
-    data: PathLike,
+    data: PathLike | None = None,
     *,
     latency: float | None = None,
     size: float | None = None,
@@ -164,7 +164,7 @@ def _earlier_runs(offers: Offers) -> list[str]:
 def _default_folder(request: Request, tables: Table, data: Dataset) -> str:
     """Named by what is asked, so that the same command finds it again."""
     key = digest(json.dumps([plain(request), tables, data.contents()], sort_keys=True))
-    return f"runs/search-{Path(tables['data']['path']).stem}-{key[:8]}"
+    return f"runs/search-{Path(tables['data'].get('path', tables['data']['use'])).stem}-{key[:8]}"
 
 
 def _show(result: dict[str, Any], path: Path, console: Console) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ from kdforge.runtime.records import FORMAT
 
 _CPU = torch.device("cpu")
 CALIBRATION_BATCHES, MOST_CHECKED = 32, 5000
-_BATCH = 32
+_BATCH, _SIZED = 32, 65
 _MOST_ONNX_BYTES = 2**31  # protobuf's limit
 _FLOAT_ERROR, _INT8_ERROR = 1e-3, 0.25  # of the outputs, relative; the second only where nothing can be scored
 
@@ -135,8 +136,17 @@ class Exporter:
         return self.task.exported_inputs(student.input_form, first_sample(self.data.val, student.input_form, _CPU))
 
     def latency(self, exported: Exported) -> float:
-        example = self._example(exported)
+        example = self._typical(exported)
         return latency_ms(lambda: exported.run(example), seconds=1, most_timings=1000)
+
+    def _typical(self, student: Student) -> Inputs:
+        """Where samples differ in size, as texts do, one of the median size."""
+        split, spec = self.calibration.unmixed(), student.input_form
+        rows = np.random.default_rng(0).permutation(len(split))[: _SIZED if len(self.task.free_axes) > 1 else 0]
+        loader = Loader(split, _CPU, workers=0)
+        examples = [self.task.exported_inputs(spec, loader.load_one(row, [spec])[0]) for row in in_chunks(rows, 1)]
+        sizes = [sum(part.numel() for part in example.values()) for example in examples]
+        return examples[sizes.index(statistics.median_low(sizes))] if len(set(sizes)) > 1 else self._example(student)
 
     def _answers(self, model: Student, wanted: list[str], title: str) -> _Answers:
         """On validation samples, the first of them alone, which shows that the batch is free."""

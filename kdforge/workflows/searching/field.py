@@ -1,12 +1,19 @@
 """Who takes part: the students that meet the budget, and the one teacher that they share."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from kdforge.api.candidates import Candidate
 from kdforge.artifacts.export.exporting import MOST_CHECKED
+from kdforge.recipe.load import load_recipe
+from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
+from kdforge.runtime.files import cache_folder
 from kdforge.runtime.hub import licence_of
+from kdforge.teacher.outputs import stored_models
+from kdforge.workflows.build import built
 from kdforge.workflows.screening import Screen, Screened
 from kdforge.workflows.searching.offers import Offers
 from kdforge.workflows.searching.setting import Setting
@@ -48,28 +55,42 @@ def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
         )
     teacher_seconds = _TEACHER_SHARE * (spare - (_SCREENING_SHARE + RACE_SHARE) * journal.total)
 
-    def passes(speed: float) -> float:
-        """Over the training samples, after one over those that are scored."""
-        scored = len(setting.data.val) + len(setting.tuning.val)
-        return (teacher_seconds * speed - scored) / len(setting.data.train)
-
     setting.announce("Screening the teachers")
     wanted = min(setting.settings_of(method).get("augment", {}).get("views") or _ENOUGH_VIEWS, _ENOUGH_VIEWS)
+    stored = {each.title: _stored_views(setting, entrants[0], method, each, wanted) for each in offers.teachers}
+
+    def passes(row: Screened) -> float:
+        """Over the training samples, after one over those that are scored."""
+        scored = len(setting.data.val) + len(setting.tuning.val)
+        return stored[row.candidate.title] + max(teacher_seconds * row.speed - scored, 0) / len(setting.data.train)
+
     form, seconds = screen.build(entrants[0].student).input_form, _SCREENING_SHARE * journal.total
     try:
-        teachers = screen.teachers(offers.teachers, form, lambda speed: passes(speed) < wanted / 2, seconds)
+        teachers = screen.teachers(offers.teachers, form, lambda row: passes(row) < wanted / 2, seconds)
     except UserError:
         if not all(name.startswith("+") for name in setting.request.teacher):
             raise
         teachers = [Screened(each, remark="not available") for each in offers.teachers]
     for row in teachers:
-        row.remark = row.remark or "too slow here" * (passes(row.speed) < _LEAST_COVERED)
+        row.remark = row.remark or "too slow here" * (passes(row) < _LEAST_COVERED)
     able = (row for row in teachers if not row.remark)
-    best = max(able, key=lambda row: row.worth(passes(row.speed), wanted), default=None)
-    most = int(passes(best.speed) * len(setting.data.train)) if best and passes(best.speed) < 1 else None
+    best = max(able, key=lambda row: (passes(row) >= 1, row.worth(passes(row), wanted)), default=None)
+    most = int(passes(best) * len(setting.data.train)) if best and passes(best) < 1 else None
     models = [*(each.student for each in timing.timed), *(row.candidate for row in teachers if row.speed)]
     licences = {each.name: licence_of(each.hub) for each in models}
     return Field(entrants, timing.timed, timing.skipped, teachers, screen.samples, best, most, offers.methods, licences)
+
+
+def _stored_views(setting: Setting, student: Timed, method: Candidate, teacher: Candidate, most: int) -> int:
+    """How many views earlier runs have left in the store. Finding out takes seconds, so a name must match first."""
+    if Path(teacher.name).name not in {Path(name).name for name in stored_models(cache_folder())}:
+        return 0
+    with suppress(UserError):  # which the screening will meet too
+        recipe = load_recipe(setting.tables_of(student.student, method, teacher))
+        with built(recipe, setting.hardware, Console(quiet=True)) as (parts, plan, _):
+            outputs = plan.teacher_outputs(parts)
+            return next((view for view in range(most) if outputs.lacking(view)), most)
+    return 0
 
 
 def trial_overhead(setting: Setting, student: Timed) -> float:

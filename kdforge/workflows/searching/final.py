@@ -92,7 +92,7 @@ def _store_views(parts: Parts, plan: Plan, most: int, samples: float) -> int:
     """As many views as the store holds, and as cost the teacher at most `samples`. Those stored before are free."""
     outputs, views = plan.teacher_outputs(parts), 0
     while views < most and not why_not_stored(outputs.caches, range(views + 1), parts.teacher.budget_gb):
-        samples -= max((cache.missing(cache.open(views)).sum() for cache in outputs.caches if cache.keys), default=0)
+        samples -= outputs.lacking(views)
         if views and samples < 0:
             break
         views += 1

@@ -14,7 +14,7 @@ from kdforge.runtime.files import PathLike
 MINUTES = 30.0
 _SETTABLE = ("data", "augment", "train", "evaluator", "plugins", "seed", "report_samples", "trained_before")
 _CHOSEN = ("train.epochs", "train.max_steps", "train.eval_every", "train.select", "train.patience")
-_ANY_DROP = 1e9
+_ANY_DROP = 100.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,8 @@ def shared_tables(tables: Table, data: PathLike | None, overrides: Overrides) ->
     for key in sorted(source.overridden):
         if key.partition(".")[0] not in _SETTABLE or key in _CHOSEN:
             resolver.problems.add(key, "is for the search to choose. Change it afterwards, in the winner's recipe.")
+    if data is None and not source.tables.get("data"):
+        resolver.problems.add("", "name the data: a folder or a file, or a data set with --set data.use=NAME.")
     resolver.problems.raise_any()
     recipe = resolver.recipe(data, scoring=True)
     resolved = recipe.data.to_table()

@@ -59,7 +59,7 @@ class Setting:
 
     @cached_property
     def exporter(self) -> Exporter:
-        return Exporter(self.recipe.task.use, self.task, self.tuning, self.tuning.train, _QUIET)
+        return Exporter(self.recipe.task.use, self.task, self.tuning, self.data.train, _QUIET)
 
     def announce(self, title: str) -> None:
         self.journal.announce(title, self.console)

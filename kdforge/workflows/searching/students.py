@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
+import torch
+
 from kdforge.api.candidates import Candidate
 from kdforge.artifacts.export.exporting import Exporter
 from kdforge.runtime.console import Console
@@ -37,7 +39,7 @@ class Timed:
 
 
 def figures(latency_ms: float, size: int) -> str:
-    return f"{latency_ms:.2f} ms and {size / 1e6:,.1f} MB"
+    return f"{latency_ms:.2f} ms and {size / 1e6:,.{1 if size > 1e6 else 3}f} MB"
 
 
 @dataclass
@@ -102,6 +104,9 @@ class StudentTiming:
 
     def _timed(self, candidate: Candidate, int8: bool) -> Timed:
         started, student = monotonic(), self.screen.build(candidate)
+        with torch.no_grad():  # an exporter drops or merges weights that are still all zeros or ones
+            for parameter in student.parameters():
+                parameter += 1e-3 * torch.randn_like(parameter)
         exported, size = self.exporter.tried(student, self.request.export(int8))
         latency, seconds = self.exporter.latency(exported), monotonic() - started
         for _ in range(_SECOND_CHANCES):

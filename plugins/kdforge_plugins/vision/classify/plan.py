@@ -54,8 +54,8 @@ class Budget:
     def _wanted_views(self, epochs: int) -> int:
         return min(max(4, math.ceil(epochs / 4)), 16 if self.on_gpu else 10)
 
-    def too_slow(self, speed: float) -> bool:
-        return self._passes(_TEACHER_SECONDS, speed) < 2 * _LEAST_VIEWS
+    def too_slow(self, teacher: Screened) -> bool:
+        return self._passes(_TEACHER_SECONDS, teacher.speed) < 2 * _LEAST_VIEWS
 
     def worth(self, teacher: Screened, epochs: int) -> float:
         return teacher.worth(self._passes(_TEACHER_SECONDS, teacher.speed), self._wanted_views(epochs))
