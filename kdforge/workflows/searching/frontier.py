@@ -23,17 +23,19 @@ def frontier_chart(
     def points(some: list[Trial]) -> tuple[list[float], list[float]]:
         return [each.entrant.latency_ms for each in some], [each.score * task.score_scale for each in some]
 
+    first = [each for each in trials if each.round == 1]
+
     def draw(area: Any) -> None:
         area.step(*points(frontier(trials)), where="post", color=STUDENT, linewidth=1, label="frontier")
         for label, marker, colour, some in (
-            ("first round", "o", STUDENT, [each for each in trials if each.is_taught and each.round == 1]),
+            ("first round", "o", STUDENT, [each for each in first if each.is_taught]),
             ("later rounds", "^", STUDENT, [each for each in trials if each.is_taught and each.round > 1]),
             ("labels alone", "s", ALONE, [each for each in trials if not each.is_taught]),
         ):
             if some:
                 area.plot(*points(some), marker, color=colour, markersize=5, label=label)
         area.plot(*points([winner]), "o", color=TEACHER, fillstyle="none", markersize=12, label="chosen")
-        for trial, point in zip(trials, zip(*points(trials), strict=True), strict=True):
+        for trial, point in zip(first, zip(*points(first), strict=True), strict=True):
             number = str(entrants.index(trial.entrant) + 1)
             area.annotate(number, point, (-8, 0), textcoords="offset points", fontsize=7, ha="right", va="center")
         if limit_ms:
@@ -42,4 +44,4 @@ def frontier_chart(
         area.set(xlabel="latency (ms)", ylabel=f"{task.score} on withheld samples", xlim=(0, None))
         area.legend(fontsize=7.5, frameon=False)
 
-    return chart("A mark for each short run, with its student's number", draw, scale=1.9)
+    return chart("A mark for each short run, with its student's number beside the first", draw, scale=1.9)

@@ -14,8 +14,8 @@ IMAGENET_TEACHER = "coatnet_nano_rw_224.sw_in1k"
 """For data with no labels, whose student learns the teacher's own classes."""
 STUDENTS = (
     "mobilenetv4_conv_small.e2400_r224_in1k",
-    "mobilenetv3_large_100.ra_in1k",
     "mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3_large_100.ra_in1k",
     "efficientnet_b0.ra_in1k",
     "resnet18.a1_in1k",
 )
