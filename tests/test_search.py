@@ -138,6 +138,13 @@ def test_a_teacher_whose_outputs_are_stored_needs_no_time(images, monkeypatch):
     assert [row["remark"] for row in read("out/search.json")["done"]["field"]["teachers"]] == ["too slow here", ""]
 
 
+def test_teachers_that_there_is_no_time_to_load_are_named(images):
+    teachers = [Candidate("teacher", name, custom(name)) for name in ("absent", "wide", "plain")]
+    with kdforge.Screen.open(Classification(), dataset(images), teachers, "fp32", kdforge.Console()) as screen:
+        rows = screen.teachers(teachers, None, lambda row: False, seconds=1, loading_seconds=0)
+    assert [(row.remark, row.score) for row in rows] == [("not available", None), ("", 1), ("no time to try it", None)]
+
+
 def test_names_pin_or_extend_the_candidates(images):
     context = kdforge.CandidateContext("classification", dataset(images), {"device": "cpu", "precision": "fp32"})
     registry = kdforge.registry.registry.Registry(map(Path, PLUGIN["plugins"]))

@@ -25,7 +25,7 @@ class Candidate:
     table: a model's table in a recipe. A method's holds whole tables: `loss`, and `train`, `augment` and `data` if
         it likes. Its `train.epochs` and `augment.views` are the most that are worth having.
     variant: tells models of one name apart, as "160 px" or "3 layers" does.
-    work: what the latency of a student's variants grows in step with, such as their pixels or layers.
+    work: what the latency of a student's variants grows in step with, such as their number of layers.
     hub: its repository on the Hugging Face hub, which gives its licence.
     """
 

@@ -87,12 +87,24 @@ class Screen:
         return build_model(candidate.role, candidate.table, context, self._plugins)
 
     def teachers(
-        self, candidates: Sequence[Candidate], student_form: Any, too_slow: Callable[[Screened], bool], seconds: float
+        self,
+        candidates: Sequence[Candidate],
+        student_form: Any,
+        too_slow: Callable[[Screened], bool],
+        seconds: float,
+        loading_seconds: float = math.inf,
     ) -> list[Screened]:
-        """All on the same sample, which is as large as `seconds` allow. Raises a fault if none loads."""
+        """All on the same sample, which is as large as `seconds` allow. Raises a fault if none loads.
+
+        Once one has loaded, and `loading_seconds` have passed, no more are downloaded.
+        """
+        deadline = time.monotonic() + loading_seconds
         rows, loaded, faults = [], list[tuple[Screened, _Loaded]](), []
         with self._console.progress("Loading teachers", len(candidates), "models") as meter:
             for candidate in candidates:
+                if loaded and time.monotonic() > deadline:
+                    rows.append(Screened(candidate, remark="no time to try it"))
+                    continue
                 try:
                     teacher = _Loaded(self.build(candidate, student_form), self._task, self._hardware, self._loader)
                 except UserError as fault:

@@ -19,7 +19,7 @@ from kdforge.workflows.searching.offers import Offers
 from kdforge.workflows.searching.setting import Setting
 from kdforge.workflows.searching.students import StudentTiming, Timed
 
-_TIMING_SHARE, _SCREENING_SHARE, RACE_SHARE = 0.1, 0.04, 0.17  # of all the time
+_TIMING_SHARE, _LOADING_SHARE, _SCREENING_SHARE, RACE_SHARE = 0.1, 0.1, 0.04, 0.17  # of all the time
 _TEACHER_SHARE = 0.45  # of what those and the closing work leave
 _ENOUGH_VIEWS = 4  # more gain next to nothing in a short run
 _LEAST_COVERED = 0.5  # of the samples; below it, the labels of the rest are worth more than a teacher
@@ -42,31 +42,43 @@ class Field:
 
 
 def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
-    journal, method = setting.journal, offers.methods[0]
+    journal = setting.journal
     setting.announce("Timing the students")
     timing = StudentTiming(setting.request, screen, setting.exporter, setting.console)
     entrants = timing.entrants(offers.students, lambda: journal.spent < _TIMING_SHARE * journal.total)
     overhead = trial_overhead(setting, entrants[0])
-    spare = journal.left - closing_seconds(setting, entrants[0], overhead) - 2 * overhead
-    if spare < journal.total / 3:
-        minutes = math.ceil(1.5 * (journal.total - spare) / 60)
-        raise UserError(
-            f"is too few to score and export a student on this data. Give {minutes:,} or more.", "--minutes"
-        )
-    teacher_seconds = _TEACHER_SHARE * (spare - (_SCREENING_SHARE + RACE_SHARE) * journal.total)
-
+    reserve = closing_seconds(setting, entrants[0], overhead) + 2 * overhead
+    if journal.left - reserve < journal.total / 3:
+        minutes = math.ceil(1.5 * (journal.spent + reserve) / 60)
+        fault = f"is too few to score and export a student on this data. Give {minutes:,} or more."
+        raise UserError(fault, "--minutes")
     setting.announce("Screening the teachers")
+    teachers, best, most = _teachers(setting, offers, screen, entrants[0], reserve + RACE_SHARE * journal.total)
+    models = [*(each.student for each in timing.timed), *(row.candidate for row in teachers if row.speed)]
+    licences = {each.name: licence_of(each.hub) for each in models}
+    return Field(entrants, timing.timed, timing.skipped, teachers, screen.samples, best, most, offers.methods, licences)
+
+
+def _teachers(
+    setting: Setting, offers: Offers, screen: Screen, student: Timed, reserve: float
+) -> tuple[list[Screened], Screened | None, int | None]:
+    """All of them, the best, and how many samples that one has time for, unless it has time for all."""
+    journal, method, samples = setting.journal, offers.methods[0], len(setting.data.train)
     wanted = min(setting.settings_of(method).get("augment", {}).get("views") or _ENOUGH_VIEWS, _ENOUGH_VIEWS)
-    stored = {each.title: _stored_views(setting, entrants[0], method, each, wanted) for each in offers.teachers}
+    stored = {each.title: _stored_views(setting, student, method, each, wanted) for each in offers.teachers}
+    seconds = _SCREENING_SHARE * journal.total
+    left_afterwards = journal.left - seconds
 
     def passes(row: Screened) -> float:
         """Over the training samples, after one over those that are scored."""
-        scored = len(setting.data.val) + len(setting.tuning.val)
-        return stored[row.candidate.title] + max(teacher_seconds * row.speed - scored, 0) / len(setting.data.train)
+        seen = _TEACHER_SHARE * (min(journal.left, left_afterwards) - reserve) * row.speed
+        return stored[row.candidate.title] + max(seen - len(setting.data.val) - len(setting.tuning.val), 0) / samples
 
-    form, seconds = screen.build(entrants[0].student).input_form, _SCREENING_SHARE * journal.total
+    form = screen.build(student.student).input_form
     try:
-        teachers = screen.teachers(offers.teachers, form, lambda row: passes(row) < wanted / 2, seconds)
+        teachers = screen.teachers(
+            offers.teachers, form, lambda row: passes(row) < wanted / 2, seconds, _LOADING_SHARE * journal.total
+        )
     except UserError:
         if not all(name.startswith("+") for name in setting.request.teacher):
             raise
@@ -75,10 +87,7 @@ def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
         row.remark = row.remark or "too slow here" * (passes(row) < _LEAST_COVERED)
     able = (row for row in teachers if not row.remark)
     best = max(able, key=lambda row: (passes(row) >= 1, row.worth(passes(row), wanted)), default=None)
-    most = int(passes(best) * len(setting.data.train)) if best and passes(best) < 1 else None
-    models = [*(each.student for each in timing.timed), *(row.candidate for row in teachers if row.speed)]
-    licences = {each.name: licence_of(each.hub) for each in models}
-    return Field(entrants, timing.timed, timing.skipped, teachers, screen.samples, best, most, offers.methods, licences)
+    return teachers, best, int(passes(best) * samples) if best and passes(best) < 1 else None
 
 
 def _stored_views(setting: Setting, student: Timed, method: Candidate, teacher: Candidate, most: int) -> int:
