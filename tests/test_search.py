@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import signal
+import time
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,10 +16,12 @@ from hypothesis import strategies as st
 import kdforge
 from helpers import custom, dataset, distance, job_of, output, recipe
 from kdforge import Candidate
+from kdforge.artifacts.folder import RunFolder
 from kdforge.data.unseen import set_aside
 from kdforge.engine.step import Step
 from kdforge.runtime.errors import Interrupted
-from kdforge.workflows.searching import field
+from kdforge.runtime.hardware import Hardware
+from kdforge.workflows.searching import field, journal
 from kdforge.workflows.searching.frontier import frontier
 from kdforge.workflows.searching.offers import offers_for
 from kdforge.workflows.searching.race import Race, Trial, course_of
@@ -143,6 +146,18 @@ def test_teachers_that_there_is_no_time_to_load_are_named(images):
     with kdforge.Screen.open(Classification(), dataset(images), teachers, "fp32", kdforge.Console()) as screen:
         rows = screen.teachers(teachers, None, lambda row: False, seconds=1, loading_seconds=0)
     assert [(row.remark, row.score) for row in rows] == [("not available", None), ("", 1), ("no time to try it", None)]
+
+
+def test_the_time_before_a_kill_is_on_disk(monkeypatch):
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0.01)
+    folder = RunFolder(Path(), Hardware())
+    first = journal.Journal(folder, Request(), {}, {}, time.monotonic())
+    first.once("step", int, lambda: 1)
+    with first.keeping_time():
+        first._started -= 600
+        assert any(time.sleep(0.01) or read("search.json")["spent"] > 600 for _ in range(3000))
+        second = journal.Journal(folder, Request(minutes=20), {}, {}, time.monotonic())
+    assert (second.left < 600, second.once("step", int, lambda: 2)) == (True, 1)
 
 
 def test_names_pin_or_extend_the_candidates(images):

@@ -342,3 +342,19 @@ def test_a_search_keeps_as_many_layers_as_the_size_allows(files):
     assert 1 < kdforge.load(result.folder / "best").student.net.config.num_hidden_layers < 4
     assert not result.record["findings"]
     assert {trial["training"] for trial in result.record["trials"]} > {"class odds", "the labels alone"}
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert"])
+def test_refitting_the_head_alone_tells_the_classes_apart(files, family):
+    student = {"use": "transformers_text", "model": write_model("model", family)}
+    job = job_of(recipe(files, student=student, teacher=student, loss={"ce": {}}))
+    split, model = job.data.train.unmixed(), job.student
+    rows = np.flatnonzero(split.labelled)
+
+    def accuracy():
+        logits = model.eval()(split.inputs(rows, 0, [model.input_form])[0]).logits
+        return float((logits.argmax(1) == split.targets(rows, 0).labels).float().mean())
+
+    before = accuracy()
+    model.refit_head(split, rows)
+    assert before < 0.7 < 0.85 < accuracy()

@@ -100,7 +100,7 @@ def continue_search(
             screen = stack.enter_context(
                 Screen.open(task, dataset, models, hardware.precision, console, recipe.plugins)
             )
-            stack.callback(journal.save)
+            stack.enter_context(journal.keeping_time())
             setting = Setting(request, tables, recipe, task, dataset, hardware, journal, console)
             with explained():
                 field = journal.once("field", Field, lambda: field_of(setting, offers, screen))

@@ -1,7 +1,9 @@
 """`search.json`: what a search has decided, and the time that it has used."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,6 +16,7 @@ from kdforge.runtime.console import Console, duration
 from kdforge.workflows.searching.request import Request
 
 JOURNAL_FILE = "search.json"
+_SECONDS_BETWEEN_SAVES = 10
 
 
 class Journal:
@@ -28,6 +31,7 @@ class Journal:
         refuse_changed_recipe(*(each["request"] | each["tables"] | {"minutes": None} for each in (before, asked)))
         refuse_changed_contents(before["contents"], contents)
         self._asked, self._done, self._started = asked, before["done"], started - before["spent"]
+        self._saving = threading.Lock()
 
     @property
     def spent(self) -> float:
@@ -43,11 +47,30 @@ class Journal:
     def once[Value](self, step: str, kind: type[Value], compute: Callable[[], Value]) -> Value:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
         if step not in self._done:
-            self._done[step] = adapter.dump_python(compute(), mode="json")
-            self.save()
+            self._done = self._done | {step: adapter.dump_python(compute(), mode="json")}  # a save may be reading it
+            self._save()
         return adapter.validate_python(self._done[step])
 
-    def save(self) -> None:
+    @contextmanager
+    def keeping_time(self) -> Iterator[None]:
+        """Save now and then, so that the time before a kill is counted too."""
+        ended = threading.Event()
+
+        def keep() -> None:
+            while not ended.wait(_SECONDS_BETWEEN_SAVES):
+                with suppress(OSError):  # the search's own next write will report it
+                    self._save()
+
+        (keeper := threading.Thread(target=keep, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            keeper.join()
+            self._save()
+
+    def _save(self) -> None:
         """Nothing is written before the first step is done, so a search that is refused leaves no folder."""
-        if self._done:
-            self._folder.write(JOURNAL_FILE, self._asked | {"spent": self.spent, "done": self._done})
+        with self._saving:
+            if self._done:
+                self._folder.write(JOURNAL_FILE, self._asked | {"spent": self.spent, "done": self._done})

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kdforge import Student
+from kdforge_plugins.classify.probe import fit_probe
 
 NEW = -1
 """Among a classifier's rows for some classes, stands for a class that it has none for."""
@@ -35,6 +36,12 @@ class Classifier(Student):
             kept = getattr(old, name)
             parameter.zero_() if kept is None else parameter.copy_(kept[rows])
             parameter[is_new] = parameter[~is_new].mean(0)
+
+    def fit_classifier(self, features: Tensor, labels: Tensor) -> None:
+        """As a probe on what it takes in. It must have a bias."""
+        weight = self.classifier.weight
+        probe = fit_probe(features.to(weight.device), labels.to(weight.device), len(weight))
+        self.classifier.load_state_dict({"weight": probe["weight"].view_as(weight), "bias": probe["bias"]})
 
     def scale_logits(self, factor: float) -> None:
         """In the classifier's own weights, so that it holds wherever they go."""

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kdforge import Outputs
+from kdforge import Outputs, Split
 from kdforge_plugins.classify.classifier import Classifier, cast_weights
+from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.loading.hub import read_classifier, save_classifier
 from kdforge_plugins.text.split import TextSpec
 
@@ -91,6 +93,16 @@ class TextModel(Classifier):
 
     def heads(self) -> list[nn.Module]:
         return [module for module in self.net.children() if module is not self.net.base_model]
+
+    def refit_head(self, split: Split, rows: np.ndarray) -> None:
+        if (head := self.classifier).bias is None:
+            return
+        self.net.set_submodule(self._head_path, nn.Identity())  # it reads a pooled token, and not the embedding
+        try:
+            (features,) = outputs_on(self, split, rows, ["logits"], head.weight.device)
+        finally:
+            self.net.set_submodule(self._head_path, head)
+        self.fit_classifier(features, split.targets(rows, 0).labels)
 
     def module_at(self, path: str) -> nn.Module:
         return self.net.get_submodule(path)

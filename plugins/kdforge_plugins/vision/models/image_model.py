@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from kdforge import Outputs, Split, UserError, load_state, suggest
 from kdforge_plugins.classify.classifier import Classifier, cast_weights
-from kdforge_plugins.classify.probe import fit_probe
 from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models import folding, tracing
@@ -193,11 +192,9 @@ class ImageModel(Classifier):
         return {name: module for name, module in self.named_children() if module is not self.net}
 
     def refit_head(self, split: Split, rows: np.ndarray) -> None:
-        head, device = self.classifier, self._scale.device
-        if self._ends_in_classifier and head.bias is not None:
-            (embeddings,) = outputs_on(self, split, rows, ["embedding"], device)
-            probe = fit_probe(embeddings.to(device), split.targets(rows, 0).labels.to(device), len(head.weight))
-            head.load_state_dict({"weight": probe["weight"].view_as(head.weight), "bias": probe["bias"]})
+        if self._ends_in_classifier and self.classifier.bias is not None:
+            (embeddings,) = outputs_on(self, split, rows, ["embedding"], self._scale.device)
+            self.fit_classifier(embeddings, split.targets(rows, 0).labels)
 
     def scale_logits(self, factor: float) -> None:
         if not self._ends_in_classifier:
