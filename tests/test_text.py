@@ -335,11 +335,11 @@ def test_a_model_that_classifies_its_last_token_is_padded_on_the_left(files):
     assert confidences == pytest.approx([plain(text)[0]["score"] for text in given], abs=1e-4)
 
 
-def test_a_search_keeps_as_many_layers_as_the_size_allows(files):
+def test_a_search_races_as_many_layers_as_the_size_allows(files):
     model = str(files / "bert")
     result = kdforge.search(files / "data", teacher=model, student=model, size=0.06, set={"train.batch_size": 32})
     assert result.record["file"]["bytes"] <= 60_000
-    assert 1 < kdforge.load(result.folder / "best").student.net.config.num_hidden_layers < 4
+    assert [trial["student"].rpartition(", ")[2] for trial in result.record["trials"][:2]] == ["2 layers", "1 layer"]
     assert not result.record["findings"]
     assert {trial["training"] for trial in result.record["trials"]} > {"class odds", "the labels alone"}
 
