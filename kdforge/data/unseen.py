@@ -86,6 +86,8 @@ def withhold(split: Split, share: float) -> np.ndarray:
 
 def set_aside(data: Dataset, tuning: float | None, most_samples: int | None, console: Console) -> None:
     """Apply a recipe's keys of those names. A smaller `most_samples` takes a part of what a larger one takes."""
+    if not (tuning or most_samples):
+        return
     whole = data.train
     withheld = withhold(whole, tuning) if tuning else np.zeros(0, int)
     queue = np.random.default_rng(0).permutation(len(whole))

@@ -12,7 +12,6 @@ from kdforge.artifacts.folder import RunFolder
 from kdforge.artifacts.record import refuse_changed_contents, refuse_changed_recipe
 from kdforge.recipe.options import plain
 from kdforge.recipe.schema import Table
-from kdforge.runtime.console import Console, duration
 from kdforge.workflows.searching.request import Request
 
 JOURNAL_FILE = "search.json"
@@ -40,9 +39,6 @@ class Journal:
     @property
     def left(self) -> float:
         return self.total - self.spent
-
-    def announce(self, title: str, console: Console) -> None:
-        console.note(f"== {title} ({duration(max(self.left, 0))} left)")
 
     def once[Value](self, step: str, kind: type[Value], compute: Callable[[], Value]) -> Value:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)

@@ -21,7 +21,7 @@ from kdforge.engine.parts import Parts
 from kdforge.engine.scores import Scores
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Recipe, Table
-from kdforge.runtime.console import Console
+from kdforge.runtime.console import Console, duration
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import cache_folder
 from kdforge.runtime.hardware import Hardware
@@ -62,7 +62,7 @@ class Setting:
         return Exporter(self.recipe.task.use, self.task, self.tuning, self.data.train, _QUIET)
 
     def announce(self, title: str) -> None:
-        self.journal.announce(title, self.console)
+        self.console.note(f"== {title} ({duration(max(self.journal.left, 0))} left)")
 
     def settings_of(self, method: Candidate) -> Table:
         """Its tables, with the user's keys."""
