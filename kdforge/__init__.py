@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from kdforge.api.data import Split as Split
     from kdforge.api.evaluator import Evaluator as Evaluator
     from kdforge.api.evaluator import EvaluatorContext as EvaluatorContext
+    from kdforge.api.formats import Format as Format
+    from kdforge.api.formats import Graph as Graph
+    from kdforge.api.given import given as given
+    from kdforge.api.given import is_given as is_given
     from kdforge.api.hashes import SampleHashes as SampleHashes
     from kdforge.api.loss import LossContext as LossContext
     from kdforge.api.loss import declare as declare
@@ -29,11 +33,14 @@ if TYPE_CHECKING:
     from kdforge.api.panel import Picture as Picture
     from kdforge.api.panel import Reporter as Reporter
     from kdforge.api.task import Calibration as Calibration
+    from kdforge.api.task import DefaultsContext as DefaultsContext
+    from kdforge.api.task import Fitting as Fitting
     from kdforge.api.task import Task as Task
     from kdforge.api.teacher import Adaptation as Adaptation
     from kdforge.api.teacher import Teacher as Teacher
     from kdforge.api.transform import TransformContext as TransformContext
     from kdforge.artifacts.export.ranges import with_int8_range as with_int8_range
+    from kdforge.artifacts.report.charts import chart as chart
     from kdforge.engine.objective import build_loss as build_loss
     from kdforge.recipe.build import build_model as build_model
     from kdforge.recipe.schema import Part as Part
@@ -47,12 +54,16 @@ if TYPE_CHECKING:
     from kdforge.runtime.files import cache_folder as cache_folder
     from kdforge.runtime.files import digest as digest
     from kdforge.runtime.files import replacing as replacing
+    from kdforge.runtime.hub import licence_of as licence_of
     from kdforge.runtime.shards import Shards as Shards
     from kdforge.runtime.tensors import load_state as load_state
     from kdforge.user_code.importer import import_file as import_file
     from kdforge.workflows.calibrate import calibrate as calibrate
     from kdforge.workflows.compare import compare as compare
+    from kdforge.workflows.distiller import Distiller as Distiller
     from kdforge.workflows.export import export as export
+    from kdforge.workflows.from_objects import Distilled as Distilled
+    from kdforge.workflows.from_objects import distill as distill
     from kdforge.workflows.predict import load as load
     from kdforge.workflows.resume import resume as resume
     from kdforge.workflows.run import run as run
@@ -65,16 +76,19 @@ _NAMES_BY_MODULE = {
     "api.candidates": ["Candidate", "CandidateContext"],
     "api.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
     "api.evaluator": ["Evaluator", "EvaluatorContext"],
+    "api.formats": ["Format", "Graph"],
+    "api.given": ["given", "is_given"],
     "api.hashes": ["SampleHashes"],
     "api.loss": ["LossContext", "declare"],
     "api.models": ["Model", "ModelContext", "Student"],
     "api.options": ["grouped_options"],
     "api.outputs": ["Outputs", "Targets"],
     "api.panel": ["Panel", "Picture", "Reporter"],
-    "api.task": ["Calibration", "Task"],
+    "api.task": ["Calibration", "DefaultsContext", "Fitting", "Task"],
     "api.teacher": ["Teacher", "Adaptation"],
     "api.transform": ["TransformContext"],
     "artifacts.export.ranges": ["with_int8_range"],
+    "artifacts.report.charts": ["chart"],
     "engine.objective": ["build_loss"],
     "recipe.build": ["build_model"],
     "recipe.schema": ["Part"],
@@ -83,12 +97,15 @@ _NAMES_BY_MODULE = {
     "runtime.errors": ["RunError", "UserError", "suggest", "under"],
     "runtime.extras": ["require"],
     "runtime.files": ["cache_folder", "digest", "replacing"],
+    "runtime.hub": ["licence_of"],
     "runtime.shards": ["Shards"],
     "runtime.tensors": ["load_state"],
     "user_code.importer": ["import_file"],
     "workflows.calibrate": ["calibrate"],
     "workflows.compare": ["compare"],
+    "workflows.distiller": ["Distiller"],
     "workflows.export": ["export"],
+    "workflows.from_objects": ["Distilled", "distill"],
     "workflows.predict": ["load"],
     "workflows.resume": ["resume"],
     "workflows.run": ["run"],

@@ -33,6 +33,7 @@ def check_loss(loss: str | Callable[..., Any], *, extras: Mapping[str, Tensor] |
     the mean of its values on two parts of the batch, weighted by their sizes.
 
     `extras` has examples of any other parts that it reads, by names such as "student.scores" and "targets.classes".
+    "targets.truth" replaces the dense truth: for several labels or numbers, give (rows, 10).
     """
     factory = Registry().find("loss", loss).load() if isinstance(loss, str) else loss
     with torch.random.fork_rng(devices=[]):
@@ -43,7 +44,8 @@ def check_loss(loss: str | Callable[..., Any], *, extras: Mapping[str, Tensor] |
             student | _extras(extras, "student.", EXTRA_PREFIX),
             teacher | _extras(extras, "teacher.", EXTRA_PREFIX),
         )
-        targets = replace(targets, extras=_extras(extras, "targets."))
+        given = _extras(extras, "targets.")
+        targets = replace(targets, truth=given.pop("truth", targets.truth), extras=given)
         labels = torch.cat([targets.labels, torch.arange(_SAMPLES - _BATCH) % _CLASSES])
         built = instantiate(part, LossContext(_outputs(student), _outputs(teacher), _SAMPLES, labels))
         weight = traits_of(factory).default_weight(part.options)

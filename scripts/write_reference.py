@@ -10,7 +10,8 @@ from kdforge.registry.hooks import HOOK_OF_KIND
 from kdforge.registry.registry import Registry
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
-APART = ("run", "transformers_text", "edsr", "custom_enlarger", "text", "photographs", "clips")
+APART = ("run", "transformers_text", "edsr", "custom_enlarger", "text", "photographs", "clips", "text_module")
+APART += ("given_texts", "given_tensors")
 SHARED_BY = 5  # an option that this many parts of a kind have is listed once
 
 

@@ -16,11 +16,11 @@ from onnx.numpy_helper import to_array
 import kdforge
 from helpers import ROOT, custom, distance, recipe, supervised
 from kdforge import Outputs, Targets
-from kdforge.artifacts.export import exporting
 from kdforge.cli import main
 from kdforge.engine.step import Step
 from kdforge.runtime.errors import Interrupted
 from kdforge_plugins.classify.temperature import Temperature
+from kdforge_plugins.formats import onnx_file
 
 TINY_RESNET = {"use": "timm", "model": "test_resnet", "pretrained": False, "size": 32}
 PRUNE = {"transform": {"prune": {"multiply_adds": 0.6, "multiple": 4}}}
@@ -82,18 +82,18 @@ def test_int8_is_smaller_cannot_saturate_and_is_scored_on_its_runs_data(run, ima
 
 @pytest.mark.parametrize(("int8", "words"), [(False, "differ from the student's"), (True, "top1 falls")])
 def test_a_file_that_disagrees_is_not_kept(run, monkeypatch, int8, words):
-    name = "quantise" if int8 else "write_onnx"
-    write = getattr(exporting, name)
+    name = "quantise" if int8 else "write"
+    write = getattr(onnx_file.Onnx, name)
 
     def spoiled(*arguments):
-        outcome, path = write(*arguments), arguments[1 if int8 else -1]
+        outcome, path = write(*arguments), arguments[3 if int8 else 2]
         model = onnx.load(path)
         next(node for node in model.graph.node if "logits" in node.output).output[0] = "right"
         model.graph.node.append(onnx.helper.make_node("Neg", ["right"], ["logits"]))
         onnx.save(model, path)
         return outcome
 
-    monkeypatch.setattr(exporting, name, spoiled)
+    monkeypatch.setattr(onnx_file.Onnx, name, spoiled)
     with pytest.raises(kdforge.RunError, match=words):
         kdforge.export(run, int8=int8)
     assert not list(run.rglob("*.onnx"))
@@ -168,7 +168,7 @@ def test_calibration_reaches_predict_and_plain_timm(run, images):
     )
     assert abs(temperature - 1) > 0.01
     torch.testing.assert_close(new, old / temperature)
-    torch.testing.assert_close(kdforge.load(run).student.from_pixels(pixels, ()).logits, new, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(kdforge.load(run).student.outputs_of(pixels, ()).logits, new, atol=1e-4, rtol=1e-4)
     assert "calibration.ece_after" in (run / "report.html").read_text()
 
 
@@ -195,7 +195,7 @@ def test_a_run_stopped_during_its_export_finishes_it_on_resume(images):
 
 
 def test_a_student_too_large_for_onnx_is_refused_before_it_trains(images, monkeypatch):
-    monkeypatch.setattr(exporting, "_MOST_ONNX_BYTES", 100)
+    monkeypatch.setattr(onnx_file, "MOST_BYTES", 100)
     with pytest.raises(kdforge.UserError, match=r"export\.format: .* 2 GB"):
         kdforge.run(supervised(images, export={}), out="out")
     assert not Path("out").exists()

@@ -31,6 +31,7 @@ class DataContext:
     scored_facts: the `facts` that the scored student was saved with.
     trained: samples that a model has already trained on. A holdout should take others; the core drops any from `val`.
     format: that of the run when it began, whose samples must be read, split and augmented as they were then.
+    only_examples: nothing has to be scored, so data that is out of reach may stand in with a `val` of "noise".
     """
 
     console: Console
@@ -40,6 +41,7 @@ class DataContext:
     scored_facts: Facts | None = None
     trained: SampleHashes | None = None
     format: int = FORMAT
+    only_examples: bool = False
 
 
 class Split(ABC):
@@ -62,6 +64,9 @@ class Split(ABC):
 
     groups: np.ndarray | None = None
     """For each row, a number that it shares with the rows that it may not be parted from."""
+
+    repeatable = True
+    """False if the same row and view may give other inputs. The teacher then runs on the student's very batch."""
 
     def __len__(self) -> int:
         return len(self.labelled)
@@ -136,6 +141,7 @@ class _Subset(Split):
     def __init__(self, whole: Split, rows: np.ndarray) -> None:
         self._whole, self._rows, self.labelled = whole, rows, whole.labelled[rows]
         self.sampling_weights = None if whole.sampling_weights is None else whole.sampling_weights[rows]
+        self.repeatable = whole.repeatable
         self.fingerprint = digest(whole.fingerprint, rows.tobytes())
 
     def inputs(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
@@ -196,6 +202,16 @@ class Dataset(ABC):
 
     left_out: Mapping[str, int] = MappingProxyType({})
     """How many samples go unused, by cause."""
+
+    @classmethod
+    def task_with(cls, options: Mapping[str, Any]) -> str:
+        """Its task, where that depends on these options."""
+        return cls.task
+
+    @classmethod
+    def takes(cls, given: object) -> bool:
+        """Whether it reads this object in memory, which `distill` then offers as `kdforge.given("train")`."""
+        return False
 
     @classmethod
     def fits(cls, path: Path) -> float:

@@ -79,6 +79,10 @@ class Model(nn.Module):
         """As it would be deployed."""
         return sum(parameter.numel() for parameter in self.parameters())
 
+    def licence(self) -> str:
+        """That of the weights that it began with, if it is known."""
+        return ""
+
     def why_missing(self, key: str) -> str:
         """A sentence on why this output is absent, and what to do about it."""
         return ""
@@ -102,6 +106,10 @@ class Student(Model):
     def exportable(self, wanted: Sequence[str]) -> nn.Module:
         """A copy on the CPU that takes the values of the task's `exported_inputs`, and gives a tuple of `wanted`."""
         raise UserError(f"{self.name} can't be exported.")
+
+    def plain(self) -> nn.Module:
+        """The module that a user would call in a program of their own."""
+        return self
 
     def save(self, folder: Path) -> None:
         save_model(self, str(folder / "model.safetensors"))

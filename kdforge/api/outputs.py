@@ -35,6 +35,15 @@ class Outputs:
     features: Mapping[str, Tensor] = field(default_factory=dict)
     extras: Mapping[str, Tensor] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, parts: Mapping[str, Tensor]) -> Outputs:
+        """From parts by their keys."""
+        named: dict[str, Any] = {"features": {}, "extras": {}}
+        for key, part in parts.items():
+            group, dot, name = key.partition(".")
+            (named[group] if dot else named)[name or group] = part
+        return Outputs(**named)
+
     def get(self, key: str) -> Tensor | None:
         """A part by its key: "logits", "embedding", "features.stage3", "extras.boxes" and so on."""
         if key.startswith(FEATURE_PREFIX):
@@ -50,7 +59,7 @@ class Targets:
 
     labels: (B,), -1 where a sample has none. indices: (B,), each sample's row in its split. weights: (B,), how much
     each label counts. A mixed sample is `mix` (B,) parts of its own label and the rest of `mixed_labels` (B,).
-    truth: (B, ...), what a dense `prediction` should be. extras: as for `Outputs`.
+    truth: (B, ...), what a dense `prediction` should be, or logits that are no single class. extras: as for `Outputs`.
     """
 
     labels: Tensor = _ABSENT
@@ -63,7 +72,8 @@ class Targets:
 
     @property
     def labelled(self) -> Tensor:
-        return self.labels >= 0
+        """By the labels, or where there are none, by a `truth` that isn't all NaN."""
+        return self.labels >= 0 if self.labels is not None else ~self.truth.isnan().flatten(1).all(1)
 
     def to(self, device: torch.device) -> Targets:
         return replace(self, **tree_map_only(Tensor, lambda part: part.to(device, non_blocking=True), vars(self)))

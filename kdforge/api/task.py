@@ -1,16 +1,18 @@
 """What a kind of job means to the commands."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdforge.api.candidates import Candidate, CandidateContext, Role
 from kdforge.api.data import Dataset, Split
-from kdforge.api.evaluator import Evaluator
+from kdforge.api.evaluator import Evaluator, Observer
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs, Targets
 from kdforge.api.panel import Reporter
@@ -19,12 +21,31 @@ from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 
 
+@dataclass(frozen=True)
+class DefaultsContext:
+    """`models` has a name or a module for each role that needs a table. A module is offered as `given(role)`."""
+
+    data: Dataset
+    hardware: dict[str, Any]
+    epochs: int
+    models: Mapping[Role, str | nn.Module]
+    console: Console
+
+
 class Calibration(Evaluator):
     """`compute` fits, and reports the fit among its metrics."""
 
     @abstractmethod
     def apply(self, metrics: dict[str, float]) -> None:
         """Change the student by the fit. Called in every process."""
+
+
+class Fitting(Observer):
+    """Watches the trained student on withheld training samples."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What it found, such as thresholds. They join the data set's facts, and are saved with the student."""
 
 
 class Task:
@@ -88,6 +109,10 @@ class Task:
         """The sources of the report's own panels for this kind of job."""
         return []
 
+    def fitting(self) -> Fitting | None:
+        """If there is one, a tenth of the labelled training samples are withheld for it."""
+        return None
+
     def calibration(self, student: Student, data: Dataset) -> Calibration:
         """Raises `UserError` if this student can't be calibrated on this data."""
         raise UserError("this task has no confidence to calibrate.")
@@ -99,6 +124,22 @@ class Task:
     def input_form(self, preprocessing: dict[str, Any]) -> Any:
         """A student's `input_form`, from the plain values that an exported file holds of it."""
         raise NotImplementedError
+
+    def largest_sizes(self, spec: Any) -> Mapping[int, int]:
+        """For formats that plan their memory ahead: the most that each of the `free_axes` but the batch need take."""
+        return {}
+
+    def raw_form(self, spec: Any) -> Any:
+        """For `export --raw`: an `input_form` in which a split gives its samples unprepared, as batches of one."""
+        raise UserError("this task's samples can't be prepared inside a file.", "raw")
+
+    def preparation(self, spec: Any) -> tuple[nn.Module, Mapping[int, str]]:
+        """A module from the one tensor of the `raw_form` to that of this `input_form`, and its input's free axes."""
+        raise NotImplementedError
+
+    def defaults(self, context: DefaultsContext) -> dict[str, Any]:
+        """The tables that `distill` starts from: those of `template`, for these models, with nothing measured."""
+        raise UserError("this task has no defaults for `distill`. Write a recipe, and call `kdforge.run`.")
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         """The recipe that `init` writes. `data_table` is the text that goes under `[data]`.
@@ -127,13 +168,21 @@ class Task:
         """The items for `to_predict` that the command line's words stand for."""
         return arguments
 
+    def samples_in(self, items: Any) -> Iterable[Any]:
+        """What `predict` was given, one or many, as items for `to_predict`. Yield a folder's one at a time."""
+        return items if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
+
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
-        """The samples that `predict` was given, and a name for each."""
+        """Some of the samples that `predict` was given, and a name for each."""
         raise UserError("this task doesn't support `predict`.")
 
     def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterable[dict[str, Any]]:
-        """A row for each sample of a batch."""
+        """A row for each sample of a batch. To take `top_k` or `probabilities`, add keyword-only parameters."""
         raise NotImplementedError
+
+    def example_item(self) -> str:
+        """For the model card: Python for something that `predict` takes. It may use `torch`."""
+        return ""
 
     def write(self, row: dict[str, Any], folder: Path) -> dict[str, Any]:
         """Save a row's prediction as a new file in `folder`. Returns the row to show."""

@@ -69,5 +69,10 @@ class Teacher:
         """As it would be deployed for the data."""
         return sum(model.parameter_count() for model in self.models)
 
+    def licence(self) -> str:
+        """Empty unless that of each of its models is known."""
+        licences = dict.fromkeys(model.licence() for model in self.models)
+        return ", ".join(licences) if all(licences) else ""
+
     def describe(self) -> dict[str, str]:
         return self.models[0].describe() | {"parameters": f"{self.parameter_count() / 1e6:.2f} M"}

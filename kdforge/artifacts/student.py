@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from kdforge.api.data import Dataset
+from kdforge.api.data import Dataset, Facts
 from kdforge.api.hashes import SampleHashes
 from kdforge.api.models import ModelContext, Origin, Student
 from kdforge.api.task import Task
@@ -47,6 +47,11 @@ def origin_of(
     table["plugins"] = earlier.get("plugins", []) + sorted(plugins)
     code = [*(each for each in recipe.plugin_code if str(each.path) in plugins), *code]
     return Origin(table, list({each.path: each for each in code}.values()), trained)
+
+
+def facts_of(student: Student) -> Facts:
+    """Those that it was saved with."""
+    return student.origin.table.get("facts", {}) if student.origin else {}
 
 
 def _choices(table: dict[str, Any]) -> list[Any]:

@@ -41,7 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON, and nothing else")
 
     run = command("run", "workflows.run:run", "train, evaluate and save a student")
-    recipe(run)
+    run.add_argument("recipe", metavar="RECIPE", nargs="?", help="a TOML file, or the name of a shipped recipe")
+    changes(run)
+    run.add_argument("--from", dest="start_from", metavar="RUN", help="start from this run's student, and its recipe")
+    run.add_argument("--trust-code", action="store_true", help="run that run's Python, even if it is someone else's")
     run.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one under runs/)")
     processes(run)
     run.add_argument("--resume", action="store_true", help="continue --out if it holds a run")
@@ -94,13 +97,15 @@ def build_parser() -> argparse.ArgumentParser:
     search.add_argument("--out", metavar="DIR", help="the search's folder, which the same command continues")
 
     predict = command("predict", "cli.predict:main", "run a saved student on files and folders")
-    folder(predict, ", or an exported .onnx file")
+    folder(predict, ", or an exported file")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="a file, a folder, or the sample itself")
     predict.add_argument("--out", "--csv", metavar="PATH", help="a new CSV file, or a folder if predictions are files")
+    predict.add_argument("--top-k", metavar="N", type=int, default=0, help="add the N likeliest classes")
+    predict.add_argument("--probabilities", action="store_true", help="add every class's probability")
     as_json(predict)
 
     evaluate = command("eval", "cli.evaluate:main", "score a finished run's student")
-    folder(evaluate, ", or an exported .onnx file")
+    folder(evaluate, ", or an exported file")
     evaluate.add_argument("--data", metavar="PATH", help="score on this data, in place of the run's validation set")
     evaluate.add_argument(
         "--split", choices=["train", "val", "test", "all"], default="", help="`train` and `all` count trained samples"
@@ -117,9 +122,10 @@ def build_parser() -> argparse.ArgumentParser:
         "export", "workflows.export:export", "write the student as one checked file that runs without kdforge"
     )
     folder(export)
-    export.add_argument("--format", choices=["onnx", "pt2"], default="onnx")
+    export.add_argument("--format", default="onnx", help="onnx (the default), pt2, executorch, or a plugin's")
     export.add_argument("--int8", action="store_true", help="quantise it, with ranges from training samples")
     export.add_argument("--embedding", action="store_true", help="add the embedding as an output")
+    export.add_argument("--raw", action="store_true", help="resize and normalise inside the file, which takes bytes")
     export.add_argument(
         "--max-drop", metavar="POINTS", type=float, default=argparse.SUPPRESS, help="most that int8 may lose"
     )

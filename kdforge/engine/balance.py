@@ -1,8 +1,12 @@
 """Sets each `weight = "auto"` from its term's gradient, so that nobody has to find a loss's scale."""
 
 import math
+from collections.abc import Callable
+
+from torch import Tensor
 
 from kdforge.engine.batch import Batch
+from kdforge.engine.objective import Objective
 from kdforge.engine.step import Step
 
 _SHARE = 0.1  # of the other terms' gradient
@@ -15,11 +19,15 @@ def is_due(stage_step: int) -> bool:
 
 
 def balance(step: Step, batch: Batch, number: int, epoch: float) -> None:
-    """Measure the weights on this batch. A term keeps its last one if the batch gives nothing to go by.
+    measure_weights(step.objective, lambda weights: step.gradient_norms(batch, number, epoch, weights)[1])
 
-    The gradients are compared on the parameters that the term reaches, since AdamW scales each parameter apart.
+
+def measure_weights(objective: Objective, norms: Callable[[list[float]], Tensor]) -> None:
+    """`norms` gives the gradient's norm on each parameter of the student, for some weights of the terms.
+
+    The gradients are compared on the parameters that the term reaches, since AdamW scales each parameter apart. A term
+    keeps its last weight if there is nothing to go by.
     """
-    objective = step.objective
     names = [term.name for term in objective.terms]
     automatic = [term.name for term in objective.terms if term.weight == "auto"]
     if not automatic:
@@ -28,9 +36,9 @@ def balance(step: Step, batch: Batch, number: int, epoch: float) -> None:
     if not any(given):  # the first sets the scale for the others
         anchor = automatic.pop(0)
         given[names.index(anchor)] = objective.measured[anchor] = 1.0
-    _, others = step.gradient_norms(batch, number, epoch, given)
+    others = norms(given)
     for name in automatic:
-        _, own = step.gradient_norms(batch, number, epoch, [float(each == name) for each in names])
+        own = norms([float(each == name) for each in names])
         weight = float(_SHARE * (others[own > 0].norm() or others.norm()) / own.norm())
         if 0 < weight < math.inf:
             objective.measured[name] = weight

@@ -53,13 +53,12 @@ def build_objective(
     stage: Stage, examples: Examples, epochs: int, tries: bool = False
 ) -> tuple[Objective, RequiredOutputs]:
     """With `tries`, each loss is also run once: such an objective is fit only to be thrown away."""
-    problems, required, losses, split = Problems(), examples.nothing_required(), [], examples.split
-    labels = split.unmixed().targets(np.arange(len(split)), 0).labels
+    problems, required, losses, labels = Problems(), examples.nothing_required(), [], examples.labels()
     for term in stage.terms:
         with problems.under(term.part.key), examples.trying(term.part.factory, required) as (student, teacher):
-            if traits_of(term.part.factory).needs_labels and not split.labelled.any():
+            if traits_of(term.part.factory).needs_labels and not examples.has_labels:
                 raise UserError("needs labels, but no training sample has one. Remove it, or label some samples.")
-            loss = instantiate(replace(term.part, key=""), LossContext(student, teacher, len(split), labels))
+            loss = instantiate(replace(term.part, key=""), LossContext(student, teacher, examples.samples, labels))
             losses.append(loss.to(examples.device) if isinstance(loss, torch.nn.Module) else loss)
             if tries:
                 starts = {name: ramp.start for name, ramp in term.ramps.items()}

@@ -89,3 +89,12 @@ def calibrate_student(parts: Parts, plan: Plan) -> dict[str, float]:
     metrics = parts.hardware.on_main(calibration.compute)
     calibration.apply(metrics)
     return metrics
+
+
+def fit_facts(parts: Parts, plan: Plan) -> None:
+    """Run the task's `fitting`, which needs no teacher, and add what it finds to the data set's facts."""
+    if fitting := parts.task.fitting():
+        outputs = replace(plan.evaluation_outputs, teacher=[{} for _ in parts.teacher.models])
+        alone = replace(plan, recipe=replace(plan.recipe, evaluators={}), evaluation_outputs=outputs)
+        Evaluation(parts, alone, plan.split.subset(plan.withheld))(final=True, observers=[fitting])
+        parts.data.facts = {**parts.data.facts, **parts.hardware.on_main(fitting.facts)}

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from kdforge.api.data import Split
 from kdforge.api.loss import traits_of
-from kdforge.api.models import Student
-from kdforge.api.outputs import LazyOutputs, Outputs
+from kdforge.api.models import Model
+from kdforge.api.outputs import LazyOutputs, Outputs, Targets
+from kdforge.api.teacher import Teacher
 from kdforge.data.loader import Loader
 from kdforge.engine.parts import Parts
 from kdforge.runtime.errors import UserError
-from kdforge.runtime.tensors import as_float32
+from kdforge.runtime.tensors import as_float32, count_of
 from kdforge.teacher.frozen import FrozenModel
 
 _ROWS = 4
@@ -39,8 +41,10 @@ class Examples:
     """
 
     def __init__(self, parts: Parts, split: Split) -> None:
-        self.split, self.device, frozen = split, parts.hardware.device, parts.teacher.models
-        self._student, self._teacher = parts.student, parts.teacher.plugin
+        self._split, self.device, frozen = split, parts.hardware.device, parts.teacher.models
+        self.samples, self.has_labels = len(split), bool(split.labelled.any())
+        self._student: Model = parts.student
+        self._teacher = parts.teacher.plugin
         by_label = np.argsort(~split.labelled, kind="stable")
         rows = by_label if len(split) <= _ROWS else np.append(by_label[: _ROWS - 1], by_label[-1])
         specs = [parts.student.input_form, *(each.model.input_form for each in frozen)]
@@ -48,6 +52,10 @@ class Examples:
         self.targets = split.batch_targets(rows, 0).to(self.device)
         self._student_part = cache(partial(_student_part, parts.student, inputs[0]))
         self._model_parts = [cache(partial(_frozen_part, *pair)) for pair in zip(frozen, inputs[1:], strict=True)]
+
+    def labels(self) -> Tensor | None:
+        """Of all the samples."""
+        return self._split.unmixed().targets(np.arange(self.samples), 0).labels
 
     def nothing_required(self) -> RequiredOutputs:
         return RequiredOutputs(teacher=[{} for _ in self._model_parts])
@@ -96,7 +104,33 @@ class Examples:
         return f'the {role} has no "{name}". {why}'.strip()
 
 
-def _student_part(student: Student, inputs: Any, key: str) -> Tensor | None:
+class GivenExamples(Examples):
+    """On a user's own inputs, which come with no labels. The teacher's answers stand in for those."""
+
+    def __init__(self, student: Model, teacher: Model, inputs: Any, samples: int) -> None:
+        self.device, self.samples, self.has_labels = tree_leaves(inputs)[0].device, samples, True
+        self._student, self._teacher = student, Teacher(teacher)
+        self._student_part = cache(partial(_student_part, student, inputs))
+        self._model_parts = [cache(lambda key: _detached(_student_part(teacher, inputs, key)))]
+        rows, answers = torch.arange(count_of(inputs), device=self.device), self._model_parts[0]("prediction")
+        logits = self._student_part("logits")
+        is_alike = answers is not None and logits is not None and answers.shape == logits.shape
+        labels = answers.argmax(1) if answers is not None and is_alike else 0 * rows
+        truth: Any = None if answers is None else answers.sigmoid()
+        self.targets = Targets(labels=labels, indices=rows % max(samples, 1), truth=truth)
+
+    def labels(self) -> None:
+        return None
+
+    def student_has(self, key: str) -> bool:
+        return self._student_part(key) is not None
+
+
+def _detached(part: Tensor | None) -> Tensor | None:
+    return None if part is None else part.detach()
+
+
+def _student_part(student: Model, inputs: Any, key: str) -> Tensor | None:
     with torch.no_grad():
         part = student.eval()(inputs, [key]).get(key)
     return None if part is None else as_float32(part).clone().requires_grad_(part.is_floating_point())

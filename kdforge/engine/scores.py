@@ -15,7 +15,7 @@ from kdforge.api.task import Task
 from kdforge.runtime.errors import UserError
 from kdforge.runtime.tensors import concatenated
 
-_RESAMPLES = 1000
+_RESAMPLES, _MANY_SCORES = 1000, 100_000  # past that, a fifth of the resamples, which tell the spread to 5%
 
 
 class Scores(Observer):
@@ -73,8 +73,8 @@ def paired_difference(task: Task, scores: Sequence[np.ndarray], baseline: Sequen
     if _is_mean(task):
         gaps, averaged = np.subtract(scores, baseline), samples
     else:
-        random = np.random.default_rng(0)
-        gaps = np.column_stack([gaps_on(random.integers(samples, size=samples)) for _ in range(_RESAMPLES)])
+        random, resamples = np.random.default_rng(0), _RESAMPLES // (5 if scores[0].size > _MANY_SCORES else 1)
+        gaps = np.column_stack([gaps_on(random.integers(samples, size=samples)) for _ in range(resamples)])
         averaged = 1
         gaps = gaps[:, np.isfinite(gaps).all(0)]
     seeds, mean = len(by_seed), float(by_seed.mean())

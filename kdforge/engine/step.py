@@ -78,7 +78,7 @@ class Step:
         Nothing learns from it.
         """
         self._measuring = True
-        with _buffers_restored(self._plain), _buffers_restored(self.objective):
+        with buffers_restored(self._plain), buffers_restored(self.objective):
             report = self._backward(batch, partial(self.hardware.seed, self._seed, step), epoch, weights)
         self._measuring = False
         norms = [p.new_zeros(()) if p.grad is None else p.grad.norm() for p in self._plain.parameters()]
@@ -91,7 +91,7 @@ class Step:
         if len(parts) == 1:
             local = self._forward(self._shared, batch.inputs, seed, 0)
         else:
-            with torch.no_grad(), _buffers_restored(self._plain):
+            with torch.no_grad(), buffers_restored(self._plain):
                 pieces = [
                     self._forward(self._plain, rows_of(batch.inputs, part), seed, n) for n, part in enumerate(parts)
                 ]
@@ -170,7 +170,7 @@ class Step:
 
 
 @contextmanager
-def _buffers_restored(model: nn.Module) -> Iterator[None]:
+def buffers_restored(model: nn.Module) -> Iterator[None]:
     """Undo a pass's updates to batch-norm statistics and the like."""
     buffers = ((module, *named) for module in model.modules() for named in module.named_buffers(recurse=False))
     saved = [(module, name, buffer, buffer.clone()) for module, name, buffer in buffers]

@@ -20,14 +20,12 @@ def recognise(
     """Of the readings that fit best, the one that leaves nothing unexplained. `options` come from `source`."""
     if not path.exists():
         raise UserError(f"{path} does not exist.", "path")
-    datasets: dict[str, Any] = {}
-    for name in registry.names("dataset"):
-        with suppress(UserError):  # a broken plugin stops only the recipes that name it
-            datasets[name] = registry.find("dataset", name).load()
+    datasets = _datasets(registry)
+    valid = {name: _valid(each, options, source) for name, each in datasets.items()}
     readings = {
-        name: each.reading(path, _valid(each, options, source))
+        name: each.reading(path, valid[name])
         for name, each in datasets.items()
-        if task in (None, each.task)
+        if task in (None, each.task, each.task_with(valid[name]))
     }
     if not (fit := max((reading.fit for reading in readings.values()), default=0)):
         raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")
@@ -39,6 +37,22 @@ def recognise(
         return options["use"]
     found = "can be read in more than one way" if explaining else "holds files that no data set can explain"
     raise UserError(f"{path} {found}. Choose here:{''.join(_line(name, best[name]) for name in best)}", "use")
+
+
+def recognise_object(registry: Registry, given: object) -> str:
+    """A later plugin's data set comes before the built-in ones."""
+    for name, dataset in reversed(_datasets(registry).items()):
+        if dataset.takes(given):
+            return name
+    raise UserError(f"no data set reads this {type(given).__name__}.", "data")
+
+
+def _datasets(registry: Registry) -> dict[str, Any]:
+    datasets = {}
+    for name in registry.names("dataset"):
+        with suppress(UserError):  # a broken plugin stops only the recipes that name it
+            datasets[name] = registry.find("dataset", name).load()
+    return datasets
 
 
 def _valid(dataset: Any, options: Mapping[str, Any], source: Source | None) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Resolver:
         with watching_imports() as plugin_code:
             head = self.head()
         data = self.data(data_path)
-        task = data and self.part("task", "data", {"use": data.factory.task})
+        task = self.task(data)
         views = self._values(Views, "augment", _pick(self._table(tables, "augment"), Views))
         teacher_table = self._table(tables, "teacher")
         teaching = self._values(Teaching, "teacher", _pick(teacher_table, Teaching))
@@ -110,6 +110,9 @@ class Resolver:
                 part.options["augment"] = settings(**values)
         return part
 
+    def task(self, data: Any) -> Any:
+        return data and self.part("task", "data", {"use": data.factory.task_with(data.options)})
+
     def _follow_path(self, table: Table) -> None:
         """Switch to the data set that fits the path, and drop the options that only the old one had."""
         old: Any = self._factory("dataset", "data", table) if "use" in table else None
@@ -127,7 +130,7 @@ class Resolver:
         base_values = self._values(Train, "train", base)
         has_teacher = "teacher" in tables
         base_losses = tables.get("loss", {} if has_teacher or not baseline_loss else {baseline_loss: {}})
-        base_terms = self._terms("loss", base_losses)
+        base_terms = self.terms("loss", base_losses)
         entries = tables.get("stage", [{}])
         if not (isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries)):
             self.problems.add("stage", "write each stage as [[stage]], with double brackets.")
@@ -140,7 +143,7 @@ class Resolver:
             values = self._values(Train, key, (base if base_values else {}) | own) if own else base_values
             if not entry.get("loss", base_losses) and (has_teacher or baseline_loss):
                 self.problems.add(dotted(key, "loss"), "name at least one loss, as a table [loss.NAME].")
-            terms = self._terms(dotted(key, "loss"), entry["loss"]) if "loss" in entry else base_terms
+            terms = self.terms(dotted(key, "loss"), entry["loss"]) if "loss" in entry else base_terms
             transforms = self._named("transform", dotted(key, "transform"), entry.get("transform", {}))
             if values:
                 stages.append(Stage(Train(**values), terms, transforms))
@@ -156,7 +159,7 @@ class Resolver:
         if train.patience and not train.select:
             self.problems.add(dotted(key, "patience"), "needs `select`, the metric to watch.")
 
-    def _terms(self, key: str, tables: Any) -> list[Any]:
+    def terms(self, key: str, tables: Any) -> list[Any]:
         return [self._term(name, dotted(key, name), table) for name, table in self._subtables(key, tables).items()]
 
     def _term(self, name: str, key: str, table: Table) -> Term | None:

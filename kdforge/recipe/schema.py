@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kdforge.recipe.options import options_of, plain
-from kdforge.runtime.errors import UserError, under
+from kdforge.runtime.errors import under
 from kdforge.user_code.sources import Code
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -86,17 +86,14 @@ class Teaching:
 class Export:
     """The file that a run ends with. `kdforge export` takes the same."""
 
-    format: Literal["onnx", "pt2"] = "onnx"
+    format: Annotated[str, "`onnx`, `pt2`, `executorch`, or a plugin's"] = "onnx"
     int8: Annotated[bool, "quantise it; an ONNX file of a student that trained quantised always is"] = False
     embedding: Annotated[bool, "add the embedding as an output"] = False
+    raw: Annotated[bool, "prepare the samples inside the file, so that it takes plain bytes"] = False
     max_drop: Annotated[NonNegativeFloat, "the points that int8 may lose before the file is refused"] = 3.0
     threads: Annotated[int | None, Field(ge=1, le=1024), "to time an ONNX file with; unset: as many as torch has"] = (
         None
     )
-
-    def __post_init__(self) -> None:
-        if self.int8 and self.format != "onnx":
-            raise UserError("goes with the onnx format only.", "int8")
 
 
 @dataclass(frozen=True, kw_only=True)

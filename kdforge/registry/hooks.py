@@ -23,6 +23,8 @@ HOOK_OF_KIND = {
     "task": "kdforge_tasks",
     "transform": "kdforge_transforms",
     "candidates": "kdforge_candidates",
+    "format": "kdforge_formats",
+    "wrapper": "kdforge_wrappers",
 }
 
 
@@ -64,3 +66,13 @@ def kdforge_transforms() -> Factories | None:
 @hookspec
 def kdforge_candidates() -> Factories | None:
     """Functions that take a `CandidateContext`, and give the `Candidate`s that they have for its task, if any."""
+
+
+@hookspec
+def kdforge_formats() -> Factories | None:
+    """Subclasses of `Format`, for `export`."""
+
+
+@hookspec
+def kdforge_wrappers() -> Factories | None:
+    """Functions of a user's module and example inputs that give a `Model` around it, or None, for `Distiller`."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import pluggy
 
+from kdforge.api.given import current_offer
 from kdforge.registry import hooks
 from kdforge.runtime.errors import UserError, suggest
 from kdforge.user_code.importer import import_file
@@ -63,6 +64,7 @@ class Registry:
             self._add(point.dist.name if point.dist else point.name, point.load)
         for file in dict.fromkeys(files):
             self._add(str(file), partial(import_file, file))
+        self.entries += [Entry("loss", name, "the caller", loss) for name, loss in current_offer().losses.items()]
 
     def _add(self, package: str, load: Callable[[], object]) -> None:
         # A manager for each plugin, so that an answer or a failure has one known author.

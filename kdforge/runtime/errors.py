@@ -9,12 +9,16 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
-    """A mistake that the user can fix. `key` is the option at fault; the core adds the table it is in."""
+    """A mistake that the user can fix. `key` is the option at fault; the core adds the table it is in.
+
+    `fix` is the value that the option plainly needs. `init`, `search` and `distill` take it by themselves.
+    """
 
     exit_code = 2
 
-    def __init__(self, message: str = "", key: str = "") -> None:
+    def __init__(self, message: str = "", key: str = "", fix: object = None) -> None:
         super().__init__(message, key)
+        self.fixes = {} if fix is None else {key: fix}
         self.problems = [(key, message)] if message else []
         self.source = ""
 
@@ -63,6 +67,7 @@ class Problems:
         except UserError as error:
             for key, message in error.problems:
                 self.add(dotted(table, key), message)
+            self._error.fixes |= {dotted(table, key): fix for key, fix in error.fixes.items()}
 
     def raise_any(self) -> None:
         if self._error.problems:

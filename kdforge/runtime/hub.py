@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import huggingface_hub
 
@@ -32,9 +33,11 @@ def without_waiting_for_the_network(repository: str, console: Console) -> Iterat
 
 @cache
 def licence_of(repository: str) -> str:
-    """As its model card gives it, or empty."""
+    """As its model card on the hub gives it, or empty. A local folder's name is never sent there."""
+    if not repository or Path(repository).exists():
+        return ""
     try:
-        card = huggingface_hub.model_info(repository, timeout=_PATIENCE_SECONDS).card_data if repository else None
+        card = huggingface_hub.model_info(repository, timeout=_PATIENCE_SECONDS).card_data
     except Exception:
         return ""
     return str(card.license_name or card.license or "") if card else ""

@@ -57,10 +57,13 @@ class TeacherOutputs:
         self._loader, self._console = loaders.of(split), console
         self.caches = [teacher.cache_of(number, split, present(each)) for number, each in enumerate(keys)]
         self._planned: set[int] = set()
+        self._repeatable = split.repeatable
         self._open: list[CachedView | None] = [None if cache.keys else {} for cache in self.caches]
 
     def store(self, views: Sequence[int], title: str) -> None:
         """Fill the store with these views, if they fit."""
+        if not self._repeatable:
+            return
         reason = why_not_stored(self.caches, views, self._teacher.budget_gb)
         if self._hardware.all_reduce_max(np.array([bool(reason)]))[0]:
             self._console.note(f"The teacher runs live: {reason or 'its outputs would fill the disk of a machine'}.")
@@ -80,6 +83,8 @@ class TeacherOutputs:
         return self.live_specs()
 
     def _opened(self, cache: OutputCache, view: int) -> CachedView | None:
+        if not self._repeatable:
+            return None
         if not cache.missing(cached := cache.open(view)).any():
             return cached
         if view not in self._planned:

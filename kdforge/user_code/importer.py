@@ -48,7 +48,7 @@ class _Importer(MetaPathFinder, Loader):
             path, text = code.modules[inner]
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(self._import, package)}
             exec(compile(text, path, "exec"), vars(module))
-        elif str(code.path.parent) not in sys.path:  # for imports by a computed name
+        elif code.path.parent.is_dir() and str(code.path.parent) not in sys.path:  # for imports by a computed name
             sys.path.append(str(code.path.parent))
 
     def _import(
@@ -64,11 +64,12 @@ class _Importer(MetaPathFinder, Loader):
 _IMPORTER = _Importer()
 
 
-def import_file(path: Path) -> ModuleType:
-    """Run a Python file as a module that can import its neighbours."""
+def import_file(path: Path, text: bytes | None = None) -> ModuleType:
+    """Run a Python file as a module that can import its neighbours. With `text`, the file need not exist."""
     if path.suffix != ".py":
         raise ImportError(f"{path} is not a .py file")
     saved = next((code for code in _SAVED.get() if code.path == path), None)
+    saved = saved or (None if text is None else Code(path.stem, {path.stem: (path, text)}))
     code = saved or read_code(path)
     check_trust(code)
     make_importable([code])

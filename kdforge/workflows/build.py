@@ -63,7 +63,8 @@ def built(
                 leave_out(
                     data, seen_rows(data.val, provenance.inherited, student.input_form), "an earlier run", console
                 )
-            plan = _checked(recipe, parts, withholds=began > 1 and any(stage.train.select for stage in recipe.stages))
+            selects = began > 1 and any(stage.train.select for stage in recipe.stages)
+            plan = _checked(recipe, parts, withholds=selects or task.fitting() is not None)
         yield parts, plan, provenance
 
 
@@ -141,7 +142,8 @@ def _checked(recipe: Recipe, parts: Parts, withholds: bool) -> Plan:
     plan = dry_run(recipe, parts, data.train, withheld, reporters_of(recipe, parts.task, data))
     if recipe.export:
         with under("export"):
-            Exporter(recipe.task.use, parts.task, data, data.train, console).check(parts.student, recipe.export)
+            exporter = Exporter(recipe.task.use, parts.task, data, data.train, console, recipe.plugins)
+            exporter.check(parts.student, recipe.export)
     parts.hardware.on_main(lambda: try_transforms(recipe, parts))
     for model in (parts.student, *(frozen.model for frozen in parts.teacher.models)):
         for sentence in data.train.findings(model.input_form):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import cast
 
 from kdforge.api.models import Origin
+from kdforge.artifacts.card import write_card
 from kdforge.artifacts.folder import RunFolder
 from kdforge.artifacts.report.page import replace_panel
 from kdforge.artifacts.report.run_report import metrics_panel
@@ -41,6 +42,8 @@ def calibrate(
             result["metrics"] = kept | metrics | (after if is_own else {})
             run.write("result.json", result)
             replace_panel(path, metrics_panel(result))
+            if "licences" in result:  # which came with the card
+                write_card(run.student, parts.task, result)
         if exported := run.read("exports.json"):
             console.warn(f"these keep the old confidences until you export them again: {', '.join(exported['files'])}")
     show_metrics(console, {"student": student.describe()}, metrics)

@@ -6,12 +6,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from kdforge.artifacts.card import write_card
 from kdforge.artifacts.folder import RunFolder
 from kdforge.artifacts.provenance import Provenance
 from kdforge.artifacts.report.run_report import reporters_of, write_run_report
 from kdforge.artifacts.student import origin_of
 from kdforge.data.unseen import trained_on
-from kdforge.engine.evaluation import Evaluation, calibrate_student
+from kdforge.engine.evaluation import Evaluation, calibrate_student, fit_facts
 from kdforge.engine.loop import train
 from kdforge.engine.parts import Parts
 from kdforge.engine.plan import Plan
@@ -37,6 +38,7 @@ def distil(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder, 
     position = train(parts, plan, folder.checkpoints, transform=partial(apply_transforms, recipe, parts))
     timings = {"setup": ready - started, "adapt": adapted - ready, "train": time.monotonic() - adapted}
 
+    fit_facts(parts, plan)
     calibrated = calibrate_student(parts, plan) if recipe.calibrate else {}
     scores, reporters = Scores(parts.task), reporters_of(recipe, parts.task, parts.data)
     metrics = Evaluation(parts, plan)(final=True, observers=[scores, *reporters]) | calibrated
@@ -50,6 +52,8 @@ def distil(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder, 
     result["timings"] = {name: round(seconds, 2) for name, seconds in timings.items()}
     if recipe.report and parts.hardware.is_main:
         write_run_report(folder.path, recipe, parts.task, result, [p for each in reporters for p in each.panels()])
+    if parts.hardware.is_main:
+        write_card(folder.student, parts.task, result)
     folder.write("result.json", result)
     folder.checkpoints.remove()
     return result
@@ -66,6 +70,9 @@ def _result(parts: Parts, plan: Plan, position: Position, scores: Scores) -> dic
         "left_out": dict(data.left_out),
         "findings": list(data.findings),
         "models": {role: model.describe()["model"] for role, model in models.items() if model is not None},
+        "licences": parts.hardware.on_main(
+            lambda: {role: each.licence() for role, each in models.items() if each is not None}
+        ),
         "scores": parts.hardware.on_main(lambda: {role: scores.total(role) for role in models}),
         "costs": parts.hardware.on_main(parts.costs),
         "weights": position.weights,

@@ -32,6 +32,7 @@ def execute(
     summary: bool = True,
     trust_code: bool | None = None,
     new_format: int = FORMAT,
+    console: Console | None = None,
 ) -> tuple[Path, dict[str, Any]]:
     """Without `summary`, the run is a part of something else, which says how it ended and how to continue.
 
@@ -43,7 +44,7 @@ def execute(
         enter(nullcontext() if trust_code is None else named_by_a_folder(trust_code))
         resolved = load_recipe(recipe, data, overrides)
         hardware = hardware_for(resolved)
-        console = Console(quiet or not hardware.is_main)
+        console = console if console and hardware.is_main else Console(quiet or not hardware.is_main)
         enter(signals_raised())
         enter(hardware.in_use())
 

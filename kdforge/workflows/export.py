@@ -7,8 +7,7 @@ from filelock import FileLock
 
 from kdforge.api.hashes import SampleHashes
 from kdforge.api.models import Student
-from kdforge.api.task import Task
-from kdforge.artifacts.export.exporting import Exporter
+from kdforge.artifacts.export.exporting import Exporter, is_int8
 from kdforge.artifacts.report.page import replace_panel
 from kdforge.artifacts.report.run_report import cost_panel
 from kdforge.artifacts.student import load_student
@@ -31,6 +30,7 @@ def export(
     format: str = Export.format,
     int8: bool = False,
     embedding: bool = False,
+    raw: bool = False,
     max_drop: float = Export.max_drop,
     threads: int | None = None,
     data: PathLike | None = None,
@@ -39,41 +39,51 @@ def export(
     trust_code: bool = False,
 ) -> Path:
     """Write a finished run's student as one checked file, as `kdforge export` does. Returns its path."""
-    keys = {"format": format, "int8": int8, "embedding": embedding, "max_drop": max_drop, "threads": threads}
+    keys = {
+        "format": format,
+        "int8": int8,
+        "embedding": embedding,
+        "raw": raw,
+        "max_drop": max_drop,
+        "threads": threads,
+    }
     settings, console, path = Export(**validate(Export, keys)), Console(quiet), Path(folder)
     with named_by_a_folder(trust_code), explained():
         student, _, classes = load_student(path, console)
         rounds = int8 or student.quantised
         with prepare_scoring(path, student, classes, data, console, must_score=False, with_training=rounds) as scoring:
-            parts, plan, target = scoring.parts, scoring.plan, _target(path, out, student, settings)
-            exporter = Exporter(plan.recipe.task.use, parts.task, parts.data, plan.split, console)
+            parts, plan = scoring.parts, scoring.plan
+            plugins = list(map(Path, (read_json(path / "run.json") or {})["recipe"].get("plugins", ())))
+            exporter = Exporter(plan.recipe.task.use, parts.task, parts.data, plan.split, console, plugins)
+            target = _target(path, out, exporter, student, settings)
             rows = _export(exporter, student, settings, path, target, scoring.trained, scoring.may_score)
-    _show(console, parts.task, rows, target)
+    _show(exporter, rows, target)
     return target
 
 
 def export_as_planned(recipe: Recipe, parts: Parts, folder: Path, summary: bool) -> None:
     """At the end of a run whose recipe has `[export]`."""
     student, settings = load_student(folder, parts.console)[0], recipe.export or Export()
-    exporter = Exporter(recipe.task.use, parts.task, parts.data, parts.data.train, parts.console)
+    exporter = Exporter(recipe.task.use, parts.task, parts.data, parts.data.train, parts.console, recipe.plugins)
     with in_file(recipe.source), under("export"):
-        target = _target(folder, None, student, settings)
+        target = _target(folder, None, exporter, student, settings)
         rows = _export(
             exporter, student, settings, folder, target, student.origin.trained if student.origin else None, True
         )
     if summary:
-        _show(parts.console, parts.task, rows, target)
+        _show(exporter, rows, target)
 
 
-def _target(folder: Path, out: PathLike | None, student: Student, settings: Export) -> Path:
+def _target(folder: Path, out: PathLike | None, exporter: Exporter, student: Student, settings: Export) -> Path:
     """A file under `exports/` is the run's own and is made again. Any other is never overwritten."""
+    format = exporter.check(student, settings)
     if out is None:
-        int8 = settings.format == "onnx" and (settings.int8 or student.quantised)
-        return folder / "exports" / f"student{'.int8' * int8}{'.embedding' * settings.embedding}.{settings.format}"
+        marks = ".int8" * is_int8(student, settings, format) + ".embedding" * settings.embedding + ".raw" * settings.raw
+        return folder / "exports" / f"student{marks}{format.suffix}"
     if Path(out).exists():
         raise UserError(f"{out} already exists. Name a new file.")
-    if Path(out).suffix != f".{settings.format}":
-        raise UserError(f"{out} should end in .{settings.format}, to match --format.")
+    if Path(out).suffix != format.suffix:
+        raise UserError(f"{out} should end in {format.suffix}, to match --format.")
     return Path(out)
 
 
@@ -98,10 +108,13 @@ def _export(
     return rows
 
 
-def _show(console: Console, task: Task, rows: list[dict[str, Any]], target: Path) -> None:
+def _show(exporter: Exporter, rows: list[dict[str, Any]], target: Path) -> None:
+    console, task = exporter.console, exporter.task
     cells = (
         [row["kind"], f"{row['bytes'] / 1e6:.2f} MB", f"{row['latency_ms']:.3f} ms", shown(task, row["score"])]
         for row in rows
     )
     console.table(["", "Size", "Latency", task.score], cells)
-    console.say(f"Checked against the student on {rows[-1]['samples']:,} validation samples. Wrote {target}")
+    samples = f"{rows[-1]['samples']:,} {'made-up' if exporter.data.val_name == 'noise' else 'validation'} samples"
+    console.say(f"Checked against the student on {samples}: its outputs differ by {rows[-1]['error']:.3%}.")
+    console.say(f"Wrote {target}")

@@ -10,7 +10,7 @@ from kdforge.api.data import DataContext, Dataset
 from kdforge.api.hashes import SampleHashes
 from kdforge.api.models import Origin, Student
 from kdforge.api.task import Task
-from kdforge.artifacts.export.exported import Exported, open_onnx
+from kdforge.artifacts.export.exported import Exported, open_exported
 from kdforge.artifacts.record import first_format
 from kdforge.artifacts.student import load_student
 from kdforge.artifacts.trained import recall, trained_by
@@ -33,9 +33,10 @@ from kdforge.workflows.failures import explained
 
 
 def open_student(path: Path, console: Console, trust_code: bool = False) -> tuple[Student, Task, list[str]]:
-    if path.suffix == ".pt2" and path.is_file():
-        raise UserError(f"{path}: loading a .pt2 file can run code. Give the run's folder, or an .onnx file.")
-    return open_onnx(path) if path.is_file() else load_student(path, console, trust_code)
+    if not path.is_file():
+        return load_student(path, console, trust_code)
+    exported = open_exported(path)
+    return exported, exported.task, exported.about["classes"]
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def prepare_scoring(
     if not with_training:
         is_other = data is not None and not split
         context = replace(context, scored_classes=classes, scoring_everything=is_other, scored_split=split)
+        context = replace(context, only_examples=not must_score)
     with in_file(recipe.source), explained():
         dataset = recipe.data.build(context)
         if dataset.classes not in (classes, []):
@@ -132,6 +134,6 @@ def is_own_validation(data: Dataset, record: dict[str, Any]) -> bool:
 def _data_table(about: dict[str, Any], path: Path) -> dict[str, Any]:
     """For an exported file on its own: a data set of its task, with those of its facts that are options."""
     registry = Registry()
-    use = recognise(registry, expanded(path), about["task"], {})
+    use = recognise(registry, expanded(path), about["task"], about["facts"])
     options = options_of(registry.find("dataset", use).load())
     return {"use": use} | {name: fact for name, fact in about["facts"].items() if name in options}

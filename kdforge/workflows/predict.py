@@ -1,7 +1,7 @@
 """A saved student, ready to predict."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from kdforge.api.outputs import Outputs
 from kdforge.data.loader import Loader
 from kdforge.data.order import in_chunks
+from kdforge.recipe.options import options_of
 from kdforge.runtime import devices
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import Problems, UserError
@@ -19,6 +20,7 @@ from kdforge.runtime.files import PathLike
 from kdforge.workflows.finished import open_student
 
 _BATCH = {"cpu": 32, "cuda": 128, "mps": 32}
+_BATCHES_AHEAD = 8
 
 
 class Predictor:
@@ -31,44 +33,59 @@ class Predictor:
             self.student, self.task, self.classes = open_student(Path(folder), console, trust_code)
         self.student.to(self._device)
 
-    def predict(self, items: Any) -> list[dict[str, Any]]:
-        """A row for each sample. `items` is a file, a folder, a sample in memory, or a list of those."""
-        return list(self.each(items))
+    def predict(self, items: Any, *, top_k: int = 0, probabilities: bool = False) -> list[dict[str, Any]]:
+        """A row for each sample. `items` is a file, a folder, a sample or an array in memory, or an iterable of those.
 
-    def each(self, items: Any) -> Iterator[dict[str, Any]]:
-        """The same rows, made as they are asked for."""
-        for names, outputs in self._outputs(items, self.task.predicts_from):
-            yield from self.task.predictions(names, outputs, self.classes)
+        `top_k` adds so many of the likeliest classes as "top", and `probabilities` adds every class's.
+        """
+        return list(self.each(items, top_k=top_k, probabilities=probabilities))
+
+    def each(self, items: Any, *, top_k: int = 0, probabilities: bool = False) -> Iterator[dict[str, Any]]:
+        """The same rows, made as they are asked for, so that memory doesn't grow with their number."""
+        options = {name: value for name, value in (("top_k", top_k), ("probabilities", probabilities)) if value}
+        if top_k < 0:
+            raise UserError(f"should be 1 or more, not {top_k}.", "top_k")
+        for name in options.keys() - options_of(type(self.task).predictions).keys():
+            raise UserError("this student gives no probabilities.", name)
+        batches = self._outputs(items, self.task.predicts_from)
+        return (row for names, each in batches for row in self.task.predictions(names, each, self.classes, **options))
 
     def embed(self, items: Any) -> Tensor:
         """(samples, width), in the order that `predict` gives."""
         embeddings = [outputs.embedding for _, outputs in self._outputs(items, ["embedding"])]
+        if not embeddings:
+            raise UserError("there are no samples to embed.")
         if embeddings[0] is None:
             raise UserError(f"this student gives no embedding. {self.student.why_missing('embedding')}".strip())
         return torch.cat(embeddings).cpu()
 
     def _outputs(self, items: Any, wanted: Sequence[str]) -> Iterator[tuple[list[str], Outputs]]:
-        is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike)
-        names, split = self.task.to_predict(list(items) if is_many else [items])
-        loader, specs, problems = Loader(split, self._device, workers=0), [self.student.input_form], Problems()
-        for sentence in split.findings(specs[0]):
-            self._console.note(sentence)
-        with self._console.progress("Predicting", len(split)) as meter:
-            for rows in in_chunks(np.arange(len(split)), self.task.predicts_at_once or _BATCH[self._device.type]):
-                try:
-                    (inputs,) = loader.load_one(rows, specs)
-                except UserError:  # name every bad sample from here on, not only the first
-                    for row in in_chunks(np.arange(rows[0], len(split)), 1):
-                        with problems.under():
-                            loader.load_one(row, specs)
-                    problems.raise_any()
-                    raise
+        """After a bad sample the others are only read, so that all the bad ones are named."""
+        specs, problems, has_failed = [self.student.input_form], Problems(), False
+        for names, loader, rows in self._batches(items):
+            try:
+                (inputs,) = loader.load_one(rows, specs)
+            except UserError:
+                has_failed = True
+                for part in (rows, *in_chunks(rows, 1)):
+                    with problems.under():
+                        loader.load_one(part, specs)
+            if not has_failed:
                 with torch.no_grad(), devices.without_tf32():
                     outputs = self.student(inputs, wanted)
                 yield [names[row] for row in rows], outputs
-                meter.advance(len(rows))
+        problems.raise_any()
+
+    def _batches(self, items: Any) -> Iterator[tuple[list[str], Loader, np.ndarray]]:
+        size = self.task.predicts_at_once or _BATCH[self._device.type]
+        for number, some in enumerate(batched(self.task.samples_in(items), _BATCHES_AHEAD * size, strict=False)):
+            names, split = self.task.to_predict(list(some))
+            for sentence in () if number else split.findings(self.student.input_form):
+                self._console.note(sentence)
+            loader = Loader(split, self._device, workers=0)
+            yield from ((names, loader, rows) for rows in in_chunks(np.arange(len(split)), size))
 
 
 def load(folder: PathLike, *, trust_code: bool = False) -> Predictor:
-    """The student of a finished run, or an exported `.onnx` file, ready to `predict`."""
+    """The student of a finished run, or an exported file, ready to `predict`."""
     return Predictor(folder, Console(quiet=True), trust_code)

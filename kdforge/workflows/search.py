@@ -31,6 +31,7 @@ from kdforge.runtime.signals import signals_raised
 from kdforge.user_code.trust import record_as_own
 from kdforge.workflows.build import open_data
 from kdforge.workflows.failures import explained, resumable
+from kdforge.workflows.fixes import with_fixes
 from kdforge.workflows.screening import Screen
 from kdforge.workflows.searching.field import Field, field_of
 from kdforge.workflows.searching.final import BEST, keep_best_so_far, train_winner
@@ -77,13 +78,18 @@ def continue_search(
     if "LOCAL_RANK" in os.environ:
         raise UserError("a search runs in one process. Start it with no launcher.")
     request = Request(**validate(Request, record["request"]))
-    tables, recipe = shared_tables(record["tables"], data, overrides)
     for module in ("onnxscript", "onnxruntime"):
         require(module, "export", key="")
-    hardware, provenance = Hardware(recipe.stages[0].train.precision, workers=0), Provenance()
+    provenance = Provenance()
+
+    def opened(settings: Overrides) -> tuple[Table, Recipe, Dataset]:
+        tables, recipe = shared_tables(record["tables"], data, settings)
+        return tables, recipe, _labelled_data(recipe, provenance, console)
+
     with ExitStack() as stack:
         stack.enter_context(signals_raised())
-        dataset = _labelled_data(recipe, provenance, console)
+        tables, recipe, dataset = with_fixes(opened, overrides, console)
+        hardware = Hardware(recipe.stages[0].train.precision, workers=0)
         task = recipe.task.build(dataset.facts)
         context = CandidateContext(recipe.task.use, dataset, hardware.describe())
         offers = offers_for(request, task, context, Registry(recipe.plugins))

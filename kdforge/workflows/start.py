@@ -1,5 +1,6 @@
 """Starts a run in this process or in several. Nothing heavy is imported until then."""
 
+import html
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,21 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         return self.record["metrics"]
+
+    @property
+    def report(self) -> str:
+        """The HTML of its report, or nothing if the recipe wrote none."""
+        page = self.folder / "report.html"
+        return page.read_text(encoding="utf-8") if page.exists() else ""
+
+    def _repr_html_(self) -> str | None:
+        """For a notebook: the report, in a box that keeps its styles to itself."""
+        style = "width: 100%; height: 42em; border: 1px solid #dde1ea; background: #fff"
+        return (
+            f'<iframe sandbox style="{style}" srcdoc="{html.escape(report)}"></iframe>'
+            if (report := self.report)
+            else None
+        )
 
 
 def check_processes(processes: int) -> None:

@@ -24,6 +24,9 @@ def kdforge_datasets() -> dict[str, str]:
         text="text.dataset:Texts",
         photographs="vision.super_resolution.dataset:Photographs",
         clips="vision.clips.dataset:Clips",
+        given_images="memory.datasets:GivenImages",
+        given_texts="memory.datasets:GivenTexts",
+        given_tensors="memory.datasets:GivenTensors",
     )
 
 
@@ -44,6 +47,8 @@ def kdforge_teachers() -> dict[str, str]:
         transformers_text="text.family:text_teacher",
         edsr="vision.super_resolution.models:edsr_teacher",
         custom_enlarger="vision.super_resolution.models:own_teacher",
+        module="memory.models:module_teacher",
+        text_module="memory.models:text_module_teacher",
     )
 
 
@@ -62,6 +67,8 @@ def kdforge_students() -> dict[str, str]:
         transformers_text="text.family:text_student",
         edsr="vision.super_resolution.models:edsr_student",
         custom_enlarger="vision.super_resolution.models:own_student",
+        module="memory.models:module_student",
+        text_module="memory.models:text_module_student",
     )
 
 
@@ -94,6 +101,10 @@ def kdforge_losses() -> dict[str, str]:
         hidden="hidden:Hidden",
         l1="l1:l1",
         l1_teacher="l1:l1_teacher",
+        bce="bce:bce",
+        bce_teacher="bce:bce_teacher",
+        mse="mse:mse",
+        mse_teacher="mse:mse_teacher",
     )
 
 
@@ -111,6 +122,8 @@ def kdforge_evaluators() -> dict[str, str]:
         cka="cka:Cka",
         rkd="rkd:Rkd",
         cost="cost:Cost",
+        multilabel="multilabel:Multilabel",
+        regression="regression:Regression",
     ) | _lazy(fidelity="vision.super_resolution.fidelity:Fidelity", temporal="vision.clips.evaluator:Temporal")
 
 
@@ -118,7 +131,14 @@ def kdforge_evaluators() -> dict[str, str]:
 def kdforge_tasks() -> dict[str, str]:
     return _lazy(
         classification="vision.classify.task:Classification",
+        multilabel="vision.classify.task:Multilabel",
+        regression="vision.classify.task:Regression",
         text_classification="text.task:TextClassification",
+        text_multilabel="text.task:TextMultilabel",
+        text_regression="text.task:TextRegression",
+        tensor_classification="memory.tasks:TensorClassification",
+        tensor_multilabel="memory.tasks:TensorMultilabel",
+        tensor_regression="memory.tasks:TensorRegression",
         super_resolution="vision.super_resolution.task:SuperResolution",
         clip_classification="vision.clips.task:ClipClassification",
     )
@@ -132,3 +152,13 @@ def kdforge_transforms() -> dict[str, str]:
 @hookimpl
 def kdforge_candidates() -> dict[str, str]:
     return _lazy(image_classifiers="vision.classify.offers:for_images", text_classifiers="text.offers:for_texts")
+
+
+@hookimpl
+def kdforge_formats() -> dict[str, str]:
+    return _lazy("formats", onnx="onnx_file:Onnx", pt2="pt2_file:Pt2", executorch="executorch_file:ExecuTorch")
+
+
+@hookimpl
+def kdforge_wrappers() -> dict[str, str]:
+    return _lazy(any_module="memory.borrowed:Borrowed")

@@ -1,38 +1,45 @@
 """An exported file in a student's place."""
 
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor
 
+from kdforge.api.formats import Format, Inputs
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs
 from kdforge.api.task import Task
-from kdforge.recipe.schema import Part
+from kdforge.recipe.schema import Export, Part
 from kdforge.registry.registry import Registry
-from kdforge.runtime.errors import UserError
-from kdforge.runtime.extras import require
+from kdforge.runtime.errors import UserError, under
 from kdforge.runtime.records import refuse_newer
-
-Run = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+from kdforge.runtime.tensors import count_of, rows_of
 
 
 class Exported(Student):
     """`about` is the file's metadata, which is all that it is known by."""
 
-    def __init__(self, name: str, run: Run, about: dict[str, Any], task: Task) -> None:
+    def __init__(self, path: Path, format: Format, task: Task | None = None, threads: int | None = None) -> None:
         super().__init__()
-        self.name, self.run, self.about, self._task = name, run, about, task
-        self.input_form = task.input_form(about["preprocessing"])
+        self.name, self._singly = path.name, not format.takes_batches
+        self.run, about = format.open(path, threads)
+        if "kdforge_format" not in about:
+            raise UserError(f"{path} was not exported by kdforge, so its classes and preprocessing are unknown.")
+        refuse_newer(int(about["kdforge_format"]), path)
+        self.about: dict[str, Any] = {"facts": {}, "trained": ""} | about
+        self.task = task or _task_in(self.about)
+        self.input_form = self.task.input_form(about["preprocessing"])
+        if about.get("raw"):
+            self.input_form = self.task.raw_form(self.input_form)
 
     def forward(self, inputs: Any, wanted: Collection[str] = ()) -> Outputs:
-        fed = self._task.exported_inputs(self.input_form, inputs)
-        results = send_to_device(self.run(send_to_device(fed, "cpu")), next(iter(fed.values())).device)
-        return Outputs(**dict(zip(self.about["outputs"], results, strict=True)))
+        fed = fed_to_a_file(self.task, self.input_form, inputs, self._singly)
+        results = zip(*(self.run(send_to_device(each, "cpu")) for each in fed), strict=True)
+        device = next(iter(fed[0].values())).device
+        parts = (torch.cat(each).to(device) for each in results)
+        return Outputs.of(dict(zip(self.about["outputs"], parts, strict=True)))
 
     def parameter_count(self) -> int:
         return self.about["parameters"]
@@ -41,32 +48,28 @@ class Exported(Student):
         return "Export it with --embedding." if key == "embedding" else ""
 
 
-def open_onnx(path: Path, task: Task | None = None, threads: int | None = None) -> tuple[Exported, Task, list[str]]:
-    onnxruntime = require("onnxruntime", "export", key="")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads or torch.get_num_threads(), 4
-    try:
-        session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's have no common base
-        raise UserError(f"{path} is no ONNX model that onnxruntime can read: {error}") from error
-    metadata = session.get_modelmeta().custom_metadata_map
-    if "kdforge_format" not in metadata:
-        raise UserError(f"{path} was not exported by kdforge, so its classes and preprocessing are unknown.")
-    refuse_newer(int(metadata["kdforge_format"]), path)
-    about = {key: json.loads(metadata[key]) for key in ("task", "classes", "preprocessing", "outputs", "parameters")}
-    about |= {"facts": json.loads(metadata.get("facts", "{}")), "trained": json.loads(metadata.get("trained", '""'))}
-    if task is None:
-        factory = Registry().find("task", about["task"]).load()
-        task = Part("", about["task"], factory, {}).build(about["facts"])
-
-    def run(inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        return list(map(torch.from_numpy, session.run(None, {name: part.numpy() for name, part in inputs.items()})))
-
-    return Exported(path.name, run, about, task), task, about["classes"]
+def fed_to_a_file(task: Task, spec: Any, inputs: Any, singly: bool = False) -> list[Inputs]:
+    """A batch as one or more of a file's. Raw samples differ in shape, and so come as a list of batches of one."""
+    if singly and not isinstance(inputs, list):
+        inputs = [rows_of(inputs, slice(row, row + 1)) for row in range(count_of(inputs))]
+    return [task.exported_inputs(spec, each) for each in (inputs if isinstance(inputs, list) else [inputs])]
 
 
-def open_own_pt2(path: Path, about: dict[str, Any], task: Task) -> Exported:
-    """Only for a file that was just written: loading one can unpickle."""
-    with path.open("rb") as file:
-        module = torch.export.load(file).module()
-    return Exported(path.name, lambda inputs: module(*inputs.values()), about, task)
+def format_named(name: str, plugins: Iterable[Path] = ()) -> Format:
+    """Plugin files run only if no installed plugin has it."""
+    registry = Registry()
+    with under("format"):
+        return (registry if name in registry.names("format") else Registry(plugins)).find("format", name).load()()
+
+
+def open_exported(path: Path) -> Exported:
+    """A user's file, in the format that its ending tells."""
+    formats = map(format_named, Registry().names("format"))
+    format = next((each for each in formats if each.suffix == path.suffix.lower()), None) or format_named(Export.format)
+    if format.runs_code:
+        raise UserError(f"{path}: loading a {path.suffix} file can run code. Give the run's folder, or an .onnx file.")
+    return Exported(path, format)
+
+
+def _task_in(about: dict[str, Any]) -> Task:
+    return Part("", about["task"], Registry().find("task", about["task"]).load(), {}).build(about["facts"])

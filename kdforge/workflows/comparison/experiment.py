@@ -1,5 +1,6 @@
 """One recipe in a comparison: its parts, and the runs that stand for it."""
 
+import copy
 import json
 import math
 import time
@@ -12,7 +13,7 @@ import numpy as np
 from kdforge.artifacts.provenance import Provenance
 from kdforge.artifacts.record import ONLY_OUTPUT, refuse_changed_recipe
 from kdforge.artifacts.report.run_report import reporters_of
-from kdforge.artifacts.student import load_student
+from kdforge.artifacts.student import facts_of, load_student
 from kdforge.data.unseen import validation_contents
 from kdforge.engine.evaluation import Evaluation
 from kdforge.engine.parts import Parts
@@ -166,7 +167,9 @@ class Experiment:
 
     def _scored(self, folder: Path, record: Table) -> Trial:
         loaded = load_student(folder, self.parts.console)[0]
-        parts = replace(self.parts, student=loaded.to(self.parts.hardware.device))
+        data = copy.copy(self.parts.data)
+        data.facts = facts_of(loaded)  # with what was fitted for this very student
+        parts = replace(self.parts, data=data, student=loaded.to(self.parts.hardware.device))
         scores, reporters = Scores(parts.task), reporters_of(self.plan.recipe, parts.task, parts.data)
         metrics = Evaluation(parts, self.plan)(final=True, observers=[scores, *reporters])
         student = scores.of("student")

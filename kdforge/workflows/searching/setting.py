@@ -59,7 +59,7 @@ class Setting:
 
     @cached_property
     def exporter(self) -> Exporter:
-        return Exporter(self.recipe.task.use, self.task, self.tuning, self.data.train, _QUIET)
+        return Exporter(self.recipe.task.use, self.task, self.tuning, self.data.train, _QUIET, self.recipe.plugins)
 
     def announce(self, title: str) -> None:
         self.console.note(f"== {title} ({duration(max(self.journal.left, 0))} left)")

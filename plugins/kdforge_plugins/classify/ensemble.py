@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kdforge import Adaptation, ModelContext, Outputs, Part, Teacher, UserError, under
+from kdforge_plugins.classify.kinds import kind_in
 
 
 class Ensemble(Teacher):
     """Several teachers as one. Each keeps its own input, `adapt` and stored outputs.
 
-    The logits are the log of the members' mean probabilities. The embedding joins theirs, each scaled to unit length
-    so that none drowns the others. Features are the first member's.
+    The logits are the log of the members' mean probabilities, or for several labels or numbers the mean of theirs.
+    The embedding joins theirs, each scaled to unit length so that none drowns the others. Features are the first
+    member's.
     """
 
     def __init__(
@@ -25,7 +27,7 @@ class Ensemble(Teacher):
         super().__init__(*(model for member in self._members for model in member.models))
         if len({tuple(member.own_classes) for member in self._members}) > 1:
             raise UserError("the data has no labels, and the members' classes differ.", "members")
-        self.own_classes = self._members[0].own_classes
+        self.own_classes, self._has_classes = self._members[0].own_classes, kind_in(context.facts) == "class"
 
     def fit(self, adaptation: Adaptation) -> None:
         for number, member in enumerate(self._members):
@@ -45,6 +47,8 @@ class Ensemble(Teacher):
             return None
         if key == "embedding":
             return torch.cat([F.normalize(part, dim=1) for part in parts], 1)
+        if not self._has_classes:
+            return torch.stack(parts).mean(0)
         return torch.stack(parts).log_softmax(2).logsumexp(0) - math.log(len(parts))
 
     def _each(self, key: str, sources: Sequence[Outputs]) -> Iterator[Tensor | None]:

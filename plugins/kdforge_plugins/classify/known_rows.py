@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kdforge import ModelContext, digest
 from kdforge_plugins.classify.classifier import NEW, Classifier
+from kdforge_plugins.classify.kinds import kind_in
 from kdforge_plugins.classify.probe import held_out_hits
 from kdforge_plugins.classify.sampling import outputs_on, sample_by_class
 from kdforge_plugins.tables.rows import some
@@ -22,6 +23,8 @@ def known_rows(model: Classifier, context: ModelContext, namings: list[list[str]
     """
     classes, outputs = context.classes, len(model.classifier.weight)
     by_name = max((rows_by_name(classes, naming) for naming in namings), key=_count_known, default=[])
+    if (kind := kind_in(context.facts)) != "class":  # logits of another kind mean something else
+        return by_name if model.label_kind == kind and _count_known(by_name) else None
     if classes and _count_known(by_name) == len(classes):
         return by_name
     is_named = _count_known(by_name) > 1
@@ -35,6 +38,15 @@ def known_rows(model: Classifier, context: ModelContext, namings: list[list[str]
         but = f", with new rows for {some(new, 5)}" if new else ""
         context.console.note(f"{model.name} already tells the classes apart, and keeps its classifier{but}.")
     return rows
+
+
+def student_rows(model: Classifier, context: ModelContext, keeps_its_head: bool) -> list[int] | None:
+    """With `keeps_its_head`, a classifier with an output for each class stays as the user made it, trained or not."""
+    count = len(model.classifier.weight)
+    if keeps_its_head and kind_in(context.facts) == "class" and count == len(context.classes):
+        by_name = (rows_by_name(context.classes, naming) for naming in model.namings)
+        return next((rows for rows in by_name if NEW not in rows), list(range(count)))
+    return known_rows(model, context, model.namings)
 
 
 def rows_by_name(classes: list[str], naming: list[str]) -> list[int]:

@@ -26,19 +26,19 @@ def fit_probe(
 ) -> dict[str, Tensor]:
     """`weight` and `bias` for raw embeddings (N, D). `advance` is called len(PENALTIES) + 1 times in all.
 
-    `given` holds logits (N, classes) that the probe's are added to, and which classes it may add to; the others'
-    rows stay zero.
+    `labels` are classes, (N,), or a 0 or 1 for each of several labels, (N, classes). `given` holds logits
+    (N, classes) that the probe's are added to, and which classes it may add to; the others' rows stay zero.
     """
     mean, spread = embeddings.mean(0), embeddings.std(0, correction=0)
     spread = spread.clamp(min=1e-3 * float(spread.mean()) or 1.0)  # a nearly dead feature must not be blown up
     points = (embeddings - mean).div_(spread)
-    problem = _Problem(points, labels, classes, given)
+    problem = (_Problem if labels.ndim == 1 else _SeveralLabels)(points, labels, classes, given)
     if len(labels) * classes > _LARGE:
         penalty, _ = _cross_validated(_part_of(points, labels, given), advance)
         fit = _in_few_steps(problem, penalty)
     else:
         penalty, start = _cross_validated(problem, advance)
-        fit = problem.solve(torch.ones_like(labels, dtype=torch.bool), penalty, start, 1e-5)
+        fit = problem.solve(labels.new_ones(len(labels), dtype=torch.bool), penalty, start, 1e-5)
     advance(1)
     weight, bias = problem.unpack(fit)
     weight = weight / spread
@@ -66,6 +66,10 @@ def _cross_validated(problem: _Problem, advance: Callable[[int], None]) -> tuple
 
 def _part_of(points: Tensor, labels: Tensor, given: tuple[Tensor, Tensor] | None) -> _Problem:
     """Some of the classes, to choose the penalty on. It stands beside a sum, so it hardly depends on their size."""
+    if labels.ndim == 2:
+        rows = _shuffled(len(labels), labels.device)[:_PART_SAMPLES]
+        kept = _shuffled(labels.shape[1], labels.device)[:_PART_CLASSES]
+        return _SeveralLabels(points[rows], labels[rows][:, kept], len(kept), None)
     present = labels[_shuffled(len(labels), labels.device)[:_PART_SAMPLES]].unique()
     present = present[_shuffled(len(present), labels.device)]
     is_fixed = torch.zeros_like(present) if given is None else (~given[1][present]).long()
@@ -101,6 +105,8 @@ def held_out_hits(embeddings: Tensor, labels: Tensor, classes: int, folds: int =
 
 def _stratified_folds(labels: Tensor) -> Tensor:
     """Each sample's fold. The only sample of a class is in none, since nothing could predict it."""
+    if labels.ndim == 2:
+        return _shuffled(len(labels), labels.device) % _FOLDS
     folds = torch.empty_like(labels)
     folds[labels.argsort(stable=True)] = torch.arange(len(labels), device=labels.device) % _FOLDS
     return folds.masked_fill(labels.bincount()[labels] < 2, -1)
@@ -119,7 +125,7 @@ class _Problem:
         self._axes = axes[:, -kept:].to(points)
         self._points = F.pad(points @ self._axes, (0, 1), value=1.0)
         self._energy = F.pad(variances[-kept:].clamp(min=0).to(points), (0, 1), value=len(points))
-        self.labels, self._classes = labels, classes
+        self.labels, self._classes, self._flatness = labels, classes, float(classes)
         self._offsets, self._free = given or (points.new_zeros(len(points), 1), points.new_ones(classes))
 
     def start(self) -> Tensor:
@@ -130,7 +136,14 @@ class _Problem:
 
     def loss(self, rows: Tensor, fit: Tensor) -> float:
         logits = self._points[rows] @ fit.T + self._offsets[rows]
-        return float(F.cross_entropy(logits, self.labels[rows], reduction="sum"))
+        return float(self._loss_and_errors(logits, self.labels[rows])[0])
+
+    def _loss_and_errors(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and its gradient on the logits."""
+        log_odds, truth = logits.log_softmax(1), labels[:, None]
+        loss = -log_odds.gather(1, truth).sum()
+        errors = log_odds.clamp_(min=-40).exp_()  # subnormal numbers would slow the product that follows
+        return loss, errors.scatter_add_(1, truth, errors.new_full(truth.shape, -1))
 
     def solve(
         self, rows: Tensor, penalty: float, start: Tensor, tolerance: float = 1e-4, steps: int = _MOST_STEPS
@@ -138,7 +151,7 @@ class _Problem:
         points, labels = (self._points, self.labels) if rows.all() else (self._points[rows], self.labels[rows])
         offsets = self._offsets[rows]
         penalties = F.pad(torch.full_like(self._energy[:-1], penalty), (0, 1), value=0.01)  # finite for an empty class
-        scale = ((penalties + 0.3 * self._energy / self._classes) / len(points)).rsqrt()
+        scale = ((penalties + 0.3 * self._energy / self._flatness) / len(points)).rsqrt()
         scaled = start / scale
         size = max(1, _CHUNK_NUMBERS // self._classes)
 
@@ -146,11 +159,10 @@ class _Problem:
             fit = scaled * scale
             gradient = fit * penalties
             parts = [(gradient * fit).sum() / 2]
-            for chunk, offset, truth in zip(*(x.split(size) for x in (points, offsets, labels[:, None])), strict=True):
-                log_odds = (chunk @ fit.T).add_(offset).log_softmax(1)
-                parts.append(-log_odds.gather(1, truth).sum())
-                errors = log_odds.clamp_(min=-40).exp_()  # subnormal numbers would slow the product below
-                gradient.addmm_(errors.scatter_add_(1, truth, errors.new_full(truth.shape, -1)).T, chunk)
+            for chunk, offset, truth in zip(*(x.split(size) for x in (points, offsets, labels)), strict=True):
+                loss, errors = self._loss_and_errors((chunk @ fit.T).add_(offset), truth)
+                parts.append(loss)
+                gradient.addmm_(errors.T, chunk)
             scaled.grad = gradient * self._free[:, None] * scale / len(points)
             return torch.stack(parts).cpu().double().sum() / len(points)
 
@@ -158,3 +170,19 @@ class _Problem:
             [scaled], max_iter=steps, history_size=10, tolerance_change=tolerance, line_search_fn="strong_wolfe"
         ).step(objective)
         return scaled * scale
+
+
+class _SeveralLabels(_Problem):
+    """A yes or no for each label, starting from how common it is."""
+
+    def __init__(self, points: Tensor, labels: Tensor, classes: int, given: tuple[Tensor, Tensor] | None) -> None:
+        super().__init__(points, labels, classes, given)
+        self._shares = (labels.sum(0) + 0.5) / (len(labels) + 1)
+        self._flatness = 1 / float((self._shares * (1 - self._shares)).mean())
+
+    def start(self) -> Tensor:
+        return torch.cat([super().start()[:, :-1], self._shares.logit()[:, None]], 1)
+
+    def _loss_and_errors(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return loss, logits.clamp(min=-40).sigmoid_().sub_(labels)

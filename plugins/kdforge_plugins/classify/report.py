@@ -1,6 +1,7 @@
 """The report's panels for classification: results by class, confusions, and the samples that the models disagree on."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,15 +9,17 @@ from torch import Tensor
 
 from kdforge import Dataset, Outputs, Panel, Reporter, Targets
 
-_CONFUSIONS, _SHOWN = 15, 21
+_CONFUSIONS, SHOWN = 15, 21
 
 Answers = dict[int, dict[str, str]]
 """For some validation rows, the class that the label and each model give."""
 
+Showing = Callable[[Panel, Answers], Panel]
+
 
 class ClassReport(Reporter):
-    def __init__(self, data: Dataset) -> None:
-        self._data = data
+    def __init__(self, data: Dataset, showing: Showing) -> None:
+        self._data, self._showing = data, showing
         self._batches: dict[str, list[Tensor]] = {}
 
     def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None:
@@ -66,14 +69,11 @@ class ClassReport(Reporter):
         other = "teacher" if "teacher" in seen else "label"
         sureness = np.minimum(seen["student confidence"], seen.get("teacher confidence", 1))
         rows = np.flatnonzero((seen["student"] != seen[other]) & (seen[other] >= 0))
-        surest = rows[np.argsort(-sureness[rows], kind="stable")[:_SHOWN]]
+        surest = rows[np.argsort(-sureness[rows], kind="stable")[:SHOWN]]
         roles = [role for role in ("label", "teacher", "student") if role in seen]
         answers: Answers = {
             row: {role: self._data.classes[seen[role][row]] if seen[role][row] >= 0 else "" for role in roles}
             for row in surest.tolist()
         }
         text = f"They differ on {len(rows):,} of {len(sureness):,} samples. The surest of those come first."
-        return self.showing(Panel(title=f"Where the student and the {other} disagree", text=text), answers)
-
-    def showing(self, panel: Panel, answers: Answers) -> Panel:
-        raise NotImplementedError
+        return self._showing(Panel(title=f"Where the student and the {other} disagree", text=text), answers)

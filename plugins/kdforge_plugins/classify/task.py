@@ -1,14 +1,29 @@
-"""What every task with one class for each sample shares."""
+"""What the tasks that end in a classifier share, and those with one class for each sample."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kdforge import Calibration, Dataset, Outputs, Split, Student, Targets, Task, Teacher, UserError
+from kdforge import (
+    Calibration,
+    Dataset,
+    Facts,
+    Outputs,
+    Panel,
+    Reporter,
+    Split,
+    Student,
+    Targets,
+    Task,
+    Teacher,
+    UserError,
+)
 from kdforge_plugins.classify.probe import held_out_hits
+from kdforge_plugins.classify.report import Answers, ClassReport
 from kdforge_plugins.classify.sampling import sample_by_class
 from kdforge_plugins.classify.teacher import ClassifierTeacher
 from kdforge_plugins.classify.temperature import Temperature
@@ -24,6 +39,18 @@ class Classifying(Task):
     evaluators: ClassVar[tuple[str, ...]] = ("accuracy", "relation")
     predicts_from = ("logits",)
     score, score_scale, score_unit = "top1", 100.0, "points"
+
+    facts: Facts = Dataset.facts
+
+    def __init__(self, facts: Facts = facts) -> None:
+        self.facts = facts
+
+    def showing(self, split: Any, panel: Panel, answers: Answers) -> Panel:
+        """The panel with these samples in it, where they can be shown."""
+        return panel
+
+    def reporters(self, data: Dataset) -> list[Reporter]:
+        return [ClassReport(data, partial(self.showing, data.val))]
 
     def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
         if outputs.logits is None:
@@ -56,11 +83,24 @@ class Classifying(Task):
     def calibration(self, student: Student, data: Dataset) -> Calibration:
         return Temperature(student, data)
 
-    def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterator[dict[str, Any]]:
+    def predictions(
+        self, names: Sequence[str], outputs: Outputs, classes: list[str], *, top_k: int = 0, probabilities: bool = False
+    ) -> Iterator[dict[str, Any]]:
         if outputs.logits is None:
             raise UserError(
                 "this student was trained with no classes. Its embeddings come from kdforge.load(RUN).embed."
             )
-        confidences, labels = outputs.logits.softmax(1).max(1)
-        for name, label, confidence in zip(names, labels.tolist(), confidences.tolist(), strict=True):
-            yield {self.named_by: name, "label": classes[label], "confidence": round(confidence, 6)}
+        for name, odds in zip(names, self.probabilities(outputs.logits).double().cpu().numpy(), strict=True):
+            ranked = np.argsort(-odds, kind="stable")
+            row, rounded = {self.named_by: name, **self.answer(odds, ranked, classes)}, odds.round(6)
+            if top_k:
+                row["top"] = [{"label": classes[at], "confidence": rounded[at].item()} for at in ranked[:top_k]]
+            if probabilities:
+                row["probabilities"] = dict(zip(classes, rounded.tolist(), strict=True))
+            yield row
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def answer(self, odds: np.ndarray, ranked: np.ndarray, classes: list[str]) -> dict[str, Any]:
+        return {"label": classes[ranked[0]], "confidence": round(odds[ranked[0]].item(), 6)}

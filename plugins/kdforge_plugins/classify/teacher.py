@@ -15,8 +15,11 @@ from torch import Tensor, nn
 
 from kdforge import Adaptation, ModelContext, Outputs, Split, Teacher, UserError
 from kdforge_plugins.classify.classifier import NEW, Classifier
+from kdforge_plugins.classify.kinds import fit_head, kind_in, labels_at
 from kdforge_plugins.classify.known_rows import known_rows, rows_by_name
-from kdforge_plugins.classify.probe import PENALTIES, VERSION, fit_probe
+from kdforge_plugins.classify.probe import PENALTIES, VERSION
+from kdforge_plugins.evaluators.multilabel import mean_average_precision
+from kdforge_plugins.evaluators.regression import mean_r2
 from kdforge_plugins.tables.rows import some
 
 _TRIAL_ROWS = 256
@@ -56,6 +59,7 @@ class ClassifierTeacher(Teacher):
         super().__init__(model)
         self._model, self.options = model, options
         self._data_classes, self._why_no_logits = context.classes, ""
+        self._kind = kind_in(context.facts)
         self._columns: Tensor | None = None
         self._probe: dict[str, Tensor] = {}
         outputs = len(model.classifier.weight)
@@ -69,8 +73,8 @@ class ClassifierTeacher(Teacher):
         is_whole = bool(rows and NEW not in rows)
         self._mode = options.adapt or ("none" if is_whole or (options.classes and not rows) else "probe")
         if self._mode == "finetune":
-            model.set_classes(context.classes, rows)
-        elif rows:
+            model.aim_at(context, rows)
+        elif rows and (is_whole or self._kind == "class"):
             self._columns = torch.tensor(rows)
         elif self._mode == "none":
             self._why_no_logits = self._mismatch(namings, outputs)
@@ -80,7 +84,8 @@ class ClassifierTeacher(Teacher):
     def _known_rows(self, context: ModelContext, namings: list[list[str]]) -> list[int] | None:
         if self.options.adapt == "probe":
             return None
-        if self.options.adapt == "none":  # the user has said that it knows the classes, so only names can reorder them
+        # The user has said that it knows the classes, so only names can reorder them.
+        if self.options.adapt == "none" or (self.options.classes and self._kind != "class"):
             by_name = (rows_by_name(context.classes, naming) for naming in namings)
             return next((rows for rows in by_name if NEW not in rows), None)
         return known_rows(self._model, context, namings)
@@ -159,31 +164,29 @@ class ClassifierTeacher(Teacher):
         """Where the classifier knows some of the classes, the probe adds only the others."""
         split, classes, device = adaptation.data.train.unmixed(), len(self._data_classes), adaptation.device
         rows = np.setdiff1d(np.flatnonzero(split.labelled), without)[: _TRIAL_ROWS if adaptation.trial else None]
-        read, labels = partial(adaptation.outputs, self._model, split, rows), split.targets(rows, 0).labels
+        read, labels = partial(adaptation.outputs, self._model, split, rows), labels_at(split, rows)
         embeddings = read(self.options.probed_output())
         given = () if self._columns is None else (self._own_logits(read), self._columns == NEW)
+        kind = () if self._kind == "class" else (self._kind,)
 
         def compute() -> dict[str, Tensor]:
             with adaptation.console.progress("Fitting the probe", len(PENALTIES) + 1, "fits") as meter:
                 known: Any = tuple(part.to(device) for part in given) or None
-                return fit_probe(embeddings.to(device), labels.to(device), classes, meter.advance, known)
+                return fit_head(self._kind, embeddings.to(device), labels.to(device), classes, meter.advance, known)
 
-        self._probe = adaptation.remembered(compute, embeddings, labels, classes, VERSION, *given)
+        self._probe = adaptation.remembered(compute, embeddings, labels, classes, VERSION, *given, *kind)
 
     def _refuse_chance(self, adaptation: Adaptation) -> None:
         val = adaptation.data.val
         rows = np.flatnonzero(val.labelled)[:_SCORED_ROWS]
-        if len(rows) < _LEAST_SCORED_ROWS:
+        # A head that was fitted to hard values may honestly score little, and the audition judges that.
+        if len(rows) < _LEAST_SCORED_ROWS or (self._kind != "class" and self._mode != "none"):
             return
         logits = self._logits(partial(adaptation.outputs, self._model, val, rows))
-        labels = val.targets(rows, 0).labels
-        counts, hits = labels.bincount(), labels.bincount((logits.argmax(1) == labels).float())
-        score, chance = float((hits / counts)[counts > 0].mean()), 1 / len(self._data_classes)
-        if score < chance + min(max(chance, 0.02), 0.1):
+        if figures := _near_chance(self._kind, logits, labels_at(val, rows)):
             causes = "teacher.classes (the order of its outputs), " if self._mode == "none" else "the labels, "
             raise UserError(
-                f"gets {score:.1%} of the validation samples right, by class, where guessing gets {chance:.1%}. Check "
-                f"{causes}its weights and its preprocessing, or set teacher.allow_chance = true."
+                f"{figures}. Check {causes}its weights and its preprocessing, or set teacher.allow_chance = true."
             )
 
     def parameter_count(self) -> int:
@@ -197,3 +200,18 @@ class ClassifierTeacher(Teacher):
     def describe(self) -> dict[str, str]:
         suffix = {"probe": " + probe", "finetune": ", fine-tuned", "none": ""}[self._mode]
         return super().describe() | {"model": self._model.name + suffix}
+
+
+def _near_chance(kind: str, logits: Tensor, labels: Tensor) -> str:
+    """The figures in words, if they are."""
+    if kind == "numbers":
+        r2 = mean_r2(logits.numpy(), labels.numpy())
+        return f"has an R² of {r2:.2f} on the validation samples, where their mean has 0" * (r2 < 0)
+    if kind == "several":
+        score, chance = (mean_average_precision(each.numpy(), labels.numpy()) for each in (logits, 0 * labels))
+        words = f"has a mAP of {score:.1%} on the validation samples"
+    else:
+        counts, hits = labels.bincount(), labels.bincount((logits.argmax(1) == labels).float())
+        score, chance = float((hits / counts)[counts > 0].mean()), 1 / logits.shape[1]
+        words = f"gets {score:.1%} of the validation samples right, by class"
+    return f"{words}, where guessing gets {chance:.1%}" * (score < chance + min(max(chance, 0.02), 0.1))

@@ -1,6 +1,7 @@
 from collections import Counter
 
 from kdforge import Evaluator, Outputs, Targets
+from kdforge_plugins.evaluators.each_model import classes_in
 
 
 class Accuracy(Evaluator):
@@ -14,7 +15,7 @@ class Accuracy(Evaluator):
         self._labelled += int(targets.labelled.sum())
         for role, logits in (("student", student.logits), ("teacher", teacher.logits)):
             if logits is not None:
-                right = logits.topk(min(5, logits.shape[1])).indices == targets.labels[:, None]
+                right = logits.topk(min(5, logits.shape[1])).indices == classes_in(targets)[:, None]
                 self._hits[f"{role}.top1"] += int(right[:, 0].sum())
                 self._hits[f"{role}.top5"] += int(right.sum())
 

@@ -1,7 +1,8 @@
 """Loading and saving a transformers classifier, of images or of text."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,22 @@ from kdforge import UserError, require
 SAFELY = {"trust_remote_code": False}
 
 
-def quiet_transformers() -> Any:
-    library = require("transformers", "transformers")
-    library.logging.set_verbosity_error()  # what it would warn of is checked on loading
-    library.logging.disable_progress_bar()
-    return library
+def transformers() -> Any:
+    return require("transformers", "transformers")
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """What transformers would warn of is checked on loading."""
+    logging = getattr(sys.modules.get("transformers"), "logging", None)
+    with ExitStack() as undo:
+        if logging:
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        if logging and logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
 def load_classifier(auto: Any, name: str, config: Any, download: bool) -> tuple[Any, bool, list[list[str]]]:
@@ -25,16 +37,22 @@ def load_classifier(auto: Any, name: str, config: Any, download: bool) -> tuple[
     base = f"{module.base_model_prefix}."
     if lost := sorted(key for key in report["missing_keys"] if key.startswith(base) and ".pooler." not in key):
         raise UserError(f"the weights of {name} lack {', '.join(lost[:10])}.", "model")
-    has_head, names = not report["missing_keys"], [config.id2label[number] for number in sorted(config.id2label)]
-    return module, has_head, [names] if has_head and names[0] != "LABEL_0" else []
+    return module, not report["missing_keys"], [] if report["missing_keys"] else namings_of(config)
 
 
+def namings_of(config: Any) -> list[list[str]]:
+    names = [config.id2label[number] for number in sorted(config.id2label)]
+    return [names] if names[0] != "LABEL_0" else []
+
+
+@_hushed()
 def save_classifier(module: Any, folder: Path, classes: list[str]) -> None:
     module.config.id2label = dict(enumerate(classes or ["none"]))
     module.config.label2id = {name: number for number, name in module.config.id2label.items()}
     module.save_pretrained(folder)
 
 
+@_hushed()
 def read_classifier(module: Any, folder: Path) -> None:
     # The library renames keys between its files and its modules, so only it can read them.
     module.load_state_dict(type(module).from_pretrained(folder, use_safetensors=True).state_dict())
@@ -44,7 +62,8 @@ def read_classifier(module: Any, folder: Path) -> None:
 def downloading(name: str) -> Iterator[None]:
     """Each library has errors of its own for a network that fails, and no common base for them."""
     try:
-        yield
+        with _hushed():
+            yield
     except UserError:
         raise
     except Exception as error:

@@ -4,6 +4,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from kdforge import Outputs, Targets, declare
+from kdforge_plugins.losses.labels import refuse_values
 from kdforge_plugins.losses.numerics import both, kl_rows
 
 
@@ -24,6 +25,7 @@ def hkd(
     T² · mean over B of KL(softmax(sharpen · z_t / T) ‖ softmax(z_s / T)), for logits z of (B, C).
     Hinton et al. 2015, "Distilling the Knowledge in a Neural Network"; `standardize` is Sun et al. 2024.
     """
+    refuse_values(targets)
     student_logits, teacher_logits = both(student.logits, teacher.logits)
     if standardize:
         student_logits, teacher_logits = _standardized(student_logits), _standardized(teacher_logits)

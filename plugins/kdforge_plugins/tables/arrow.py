@@ -10,12 +10,23 @@ from typing import Any
 from kdforge import Console, UserError, cache_folder, digest, require
 from kdforge_plugins.tables.files import files_under, stamp_of
 from kdforge_plugins.tables.rows import SPLITS, SPLITS_WITH_DEV, UNLABELLED, split_in_name
+from kdforge_plugins.tables.table_file import as_cell
 
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 
 
 def has_parquet(folder: Path) -> bool:
     return any(next(folder.glob(f"{depth}*.parquet"), None) for depth in ("", "*/"))
+
+
+def cells_of(part: Any, column: str) -> list[str]:
+    """As a table would hold them, with classes by name. By the library's convention, a negative class is no label."""
+    values, feature = part.data.column(column).to_pylist(), part.features[column]
+    if names := getattr(feature, "names", None):
+        values = [None if value is None or value < 0 else names[value] for value in values]
+    elif names := getattr(getattr(feature, "feature", None), "names", None):
+        values = [each and [names[value] for value in each] for each in values]
+    return list(map(as_cell, values))
 
 
 def parts_of(
@@ -38,7 +49,8 @@ def _load(
     name: str | None, config: str | None, path: Path | None, console: Console, splits: dict[str, str]
 ) -> dict[str, Any]:
     library = require("datasets", "datasets")
-    if not console.is_terminal:
+    hushes = not console.is_terminal and not library.are_progress_bars_disabled()
+    if hushes:
         library.disable_progress_bars()
     try:
         if path is None:
@@ -61,6 +73,9 @@ def _load(
         cause = error.__cause__ or error
         message = f"can't load {name or path} ({type(cause).__name__}: {cause})"
         raise UserError(message, "name" if name else "path") from error
+    finally:
+        if hushes:
+            library.enable_progress_bars()
 
 
 def _shards(path: Path, splits: dict[str, str]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """From tables to rows: which files to read, and which column holds what."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from kdforge import UserError, suggest
-from kdforge_plugins.tables.contents import NO, YES, class_columns, others_than, without_one_hot
+from kdforge_plugins.tables.contents import (
+    NO,
+    YES,
+    class_columns,
+    misread,
+    number_columns,
+    others_than,
+    without_one_hot,
+)
 from kdforge_plugins.tables.files import is_litter
 from kdforge_plugins.tables.rows import UNLABELLED, some, split_in_name
 from kdforge_plugins.tables.table_file import TableFile, plain_name
@@ -72,7 +81,7 @@ class Reader:
         names = table.stem, *(table.parent.relative_to(root).parts if root.is_dir() else ())
         return next(filter(None, (split_in_name(name, self.splits) for name in names)), None)
 
-    def with_labels_found(self, table_file: TableFile) -> TableFile:
+    def with_labels_found(self, table_file: TableFile, split: str = "train") -> TableFile:
         """If no column is named as labels are: one-hot columns, or the one column whose values repeat."""
         if self.plainly or self.options.label_column is not None or self.column(table_file, "label", False) is not None:
             return table_file
@@ -82,6 +91,8 @@ class Reader:
             and len(found := class_columns(table_file, self.unused(table_file))) == 1
         ):
             self.found["label"] = table_file.header[found[0]]
+        if split == "train" and self.column(table_file, "label", False) is None:
+            _refuse_scores(table_file, self.unused(table_file))
         return table_file
 
     def unused(self, table_file: TableFile) -> list[int]:
@@ -126,7 +137,8 @@ class Reader:
                 first = some(map(repr, table_file.rows[0][1]))
                 hint = f'Its columns are "1" to "{len(table_file.header)}", and begin with {first}.'
             cause = f"can't tell which column of {table_file.path} holds the {role}s."
-            raise UserError(f"{cause} Name it here. {hint}", f"{role}_column")
+            numbers = ' For numbers to predict, set data.labels = "numbers".' * (role == "label")
+            raise UserError(f"{cause} Name it here. {hint}{numbers}", f"{role}_column")
         return columns
 
     def column(self, table_file: TableFile, role: str, needs_labels: bool) -> int | None:
@@ -152,6 +164,13 @@ class Reader:
             raise UserError(f"{len(self.faults):,} of the rows can't be used.{listing}", "path")
 
 
+def _refuse_scores(table_file: TableFile, columns: list[int]) -> None:
+    numbers = number_columns(table_file, columns)
+    if len(numbers) == 1 and any(re.search(r"[.,]0*[1-9]", cells[numbers[0]]) for _, cells in table_file.rows):
+        cause = f'"{table_file.header[numbers[0]]}" in {table_file.path} holds scores, and no column holds classes.'
+        raise misread(cause, "numbers", 'If there are no labels, set data.label_column = "".')
+
+
 def has_column(table_file: TableFile, names: Sequence[Sequence[str]]) -> bool:
     return any(plain_name(name) in usual for name in table_file.header for usual in names)
 
@@ -171,7 +190,8 @@ def is_submission(table: Path) -> bool:
 def is_predictions(path: Path) -> bool:
     """What `kdforge predict` wrote is no table of labels, though it looks like one."""
     with path.open("rb") as file:
-        return file.readline(100).rstrip().endswith((b"path,label,confidence", b"text,label,confidence"))
+        header = file.readline(100).rstrip()
+    return bool(re.search(rb'(path|text),(labels?,confidences?($|,top\.1\.|,"?probabilities\.)|"?values\.)', header))
 
 
 IMAGE_NAMES = (

@@ -1,9 +1,11 @@
 """What the built-in data sets share: from a list of rows to checked and ordered splits."""
 
+import copy
 import math
 from collections import defaultdict
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import compress
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -24,8 +26,11 @@ class RowDataset(Dataset):
     noun: ClassVar[str]
     """What the samples are called, in the plural."""
 
+    located_by: ClassVar[tuple[str, ...]] = ("path", "val_path")
+
     context: DataContext
     _: KW_ONLY
+    val_path: Annotated[Path | None, "validation samples that lie apart from `path`, in the same layout"] = None
     seed: Annotated[NonNegativeInt, "of splits, subsets and views"] = 0
     validation: Annotated[
         Literal["auto", "holdout", "test"],
@@ -39,6 +44,19 @@ class RowDataset(Dataset):
 
     def rows(self) -> list[Row]:
         raise NotImplementedError
+
+    def listed(self) -> list[Row]:
+        """The `rows`, and for validation those at `val_path`."""
+        rows = self.rows()
+        if not self.val_path:
+            return rows
+        if not getattr(self, "path", None) or any(row.split == "val" for row in rows):
+            raise UserError("goes with a `path` that has no validation split of its own.", "val_path")
+        apart: Any = copy.copy(self)
+        apart.path, apart.facts = self.val_path, {}
+        others = apart.rows()
+        others = [row for row in others if row.split == "val"] or others
+        return rows + [replace(row, split="val") for row in others]
 
     def split_of(self, rows: list[Row], training: bool) -> Any:
         raise NotImplementedError
@@ -71,7 +89,7 @@ class RowDataset(Dataset):
 
     def __post_init__(self) -> None:
         context, self.console = self.context, self.context.console
-        rows, is_scoring = self.rows(), context.scored_classes is not None
+        rows, is_scoring = self.listed(), context.scored_classes is not None
         if context.scoring_everything or context.scored_split in ("test", "all"):
             self._score_one_split(rows)
             return
@@ -114,7 +132,7 @@ class RowDataset(Dataset):
         self.classes = self.context.scored_classes or []
         self.val = self._split(rows, False)
 
-    def _find(self, sentence: str) -> None:
+    def add_finding(self, sentence: str) -> None:
         self.findings += (sentence,)
         self.console.warn(sentence)
 
@@ -162,7 +180,7 @@ class RowDataset(Dataset):
             cause = f"different {self.noun}, or too few groups," + " that were not trained on" * bool(barred)
             raise UserError(f"too few {cause} to hold any out for validation. Add more.", "path")
         if unscored := sorted(labels_of(pool) - labels_of(chosen)):
-            self._find(
+            self.add_finding(
                 f"The scores cover {len(labels_of(chosen)):,} of {len(labels_of(pool)):,} classes. These have too few "
                 f"groups or different {self.noun} to hold any out: {some(unscored)}."
             )
@@ -211,6 +229,8 @@ class RowDataset(Dataset):
                 "validation",
             )
         self.left_out = {"copies": len(copies)}
-        self._find(f"Training leaves out {len(copies):,} {self.noun} that have copies or near copies in validation.")
+        self.add_finding(
+            f"Training leaves out {len(copies):,} {self.noun} that have copies or near copies in validation."
+        )
         self.console.note(f"They are {examples}.")
         return kept

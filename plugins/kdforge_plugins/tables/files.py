@@ -1,7 +1,8 @@
 """Lists the files under a folder, leaving out what systems and tools drop there."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from kdforge import UserError
@@ -40,13 +41,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (`is_dir` raises on a loop)
 
 
-def found_in[Found](item: str | os.PathLike[str], find: Callable[[Path], list[Found]], noun: str) -> list[Found]:
+def found_in[Found](
+    item: str | os.PathLike[str], find: Callable[[Path], Iterable[Found]], noun: str
+) -> Iterator[Found]:
     """What `find` makes of a path that `predict` was given."""
     if not Path(item).exists():
         raise UserError(f"{item} does not exist.")
-    if not (found := find(Path(item))):
+    found = iter(find(Path(item)))
+    if not (first := list(islice(found, 1))):
         raise UserError(f"{item} holds no {noun}.")
-    return found
+    return chain(first, found)
 
 
 def stamp_of(status: os.stat_result) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from kdforge import UserError, digest, suggest
+from kdforge_plugins.tables.contents import joined_by, misread
 from kdforge_plugins.tables.dataset import RowDataset
 from kdforge_plugins.tables.rows import Row, labels_of, some
 from kdforge_plugins.tables.split import ClassSplit
@@ -29,10 +30,14 @@ class ClassDataset(RowDataset):
         """The order that the source itself gives its classes, if any. Called after `rows`."""
         return []
 
+    @property
+    def classes_noun(self) -> str:
+        return "classes"
+
     def summary(self) -> str:
         return (
             f"{len(self.train):,} training {self.noun} ({self.train.labelled.sum():,} labelled), "
-            f"{len(self.val):,} for validation, {len(self.classes):,} classes"
+            f"{len(self.val):,} for validation, {len(self.classes):,} {self.classes_noun}"
         ) + f" ({some(self.classes, 4)})" * bool(self.classes)
 
     def contents(self) -> dict[str, str]:
@@ -55,16 +60,20 @@ class ClassDataset(RowDataset):
             hint = f"If a folder holds the classes, point at it; if the {self.noun} have no labels, leave them out."
             raise UserError(f'has only one class, "{classes[0]}". {hint}', "path")
         if not declared:
-            _refuse_twins(classes)
+            refuse_twins(classes)
         return classes
 
-    def split_of(self, rows: list[Row], training: bool) -> Any:
+    def numbered(self, rows: list[Row]) -> np.ndarray:
+        """Each row's class, or -1."""
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes)}
         if self.classes and (unknown := sorted(labels_of(rows) - set(self.classes))):
             raise UserError(
                 f"has classes that the run lacks: {some(unknown)}. {suggest(unknown[0], self.classes)}", "path"
             )
-        labels = np.array([numbers.get(row.label, -1) for row in rows], np.int64)
+        return np.array([numbers.get(row.label, -1) for row in rows], np.int64)
+
+    def split_of(self, rows: list[Row], training: bool) -> Any:
+        labels = self.numbered(rows)
         keys = b"".join(row.content for row in rows)
         split = self.new_split([row.source for row in rows], labels, digest(keys), training)
         split.keys = np.frombuffer(keys, "S16") if self.context.format >= 4 else None
@@ -98,27 +107,21 @@ def refuse_marks(rows: list[Row], any_word: bool = False) -> None:
 
 def refuse_scores_and_lists(rows: list[Row]) -> None:
     """Each score, and each mixture of labels, would become a class of its own."""
-    labels, fix = sorted(labels_of(rows)), "If these are classes, list them all in data.class_order."
-    are_numbers = all(re.fullmatch(r"-?[0-9]*\.?[0-9]+(e-?[0-9]+)?", label) for label in labels)
+    labels, fix = sorted(labels_of(rows)), "If they are classes, list them all in data.class_order."
+    are_numbers = all(re.fullmatch(r"-?[0-9]*\.?[0-9]+(e[+-]?[0-9]+)?", label) for label in labels)
     if are_numbers and (scores := [label for label in labels if not float(label).is_integer()]):
-        raise UserError(f"the labels are scores, such as {some(scores, 3)}, and not classes. {fix}", "path")
-    lists = [label for label in labels if re.fullmatch(r"""[\[({](["'].*["'],?|[\d., ]*)[\])}]""", label)]
-    if lists := lists or next(filter(None, (_joined_by(mark, labels) for mark in "|;, ")), []):
-        raise UserError(f"the labels are lists, such as {lists[-1]!r}, and a sample has one class. {fix}", "path")
+        raise misread(f"the labels are scores, such as {some(scores, 3)}, and not classes.", "numbers", fix)
+    lists = [label for label in labels if re.fullmatch(r"""[\[({](["'].*["'],?|[-\d., ]*)[\])}]""", label)]
+    if not (lists := lists or next(filter(None, (joined_by(mark, labels) for mark in "|;, ")), [])):
+        return
+    if all(re.fullmatch("-?[0-9]+(,[0-9]+)?", label) for label in labels):
+        cause = f"the labels, such as {lists[-1]!r}, are lists or have a decimal comma."
+        raise UserError(f'{cause} Set this to "several" or "numbers".', "labels")
+    are_vectors = any(re.fullmatch(r"[\[(][-\d., ]*\.0*[1-9][-\d., ]*[\])]", label) for label in lists)
+    raise misread(f"the labels are lists, such as {lists[-1]!r}.", "numbers" if are_vectors else "several", fix)
 
 
-def _joined_by(mark: str, labels: list[str]) -> list[str]:
-    """Names hold such marks too, so it takes mixtures of other labels, or more labels than there are words."""
-    parts = {label: [part.strip() for part in label.split(mark)] for label in labels}
-    joined = [label for label in labels if len(parts[label]) > 1]
-    mixtures = [label for label in joined if all(part in parts for part in parts[label])]
-    if 4 * len(mixtures) >= len(labels) or (mixtures and mark != " "):
-        return mixtures
-    words, lengths = {part for each in parts.values() for part in each}, set(map(len, parts.values()))
-    return joined if len(labels) > 1.5 * len(words) and len(lengths) > 2 else []
-
-
-def _refuse_twins(classes: list[str]) -> None:
+def refuse_twins(classes: list[str]) -> None:
     """ "Cat" and "cat", or "1" and "1.0", are more often one class typed two ways than two classes."""
     spellings = defaultdict(list)
     for name in classes:

@@ -20,6 +20,7 @@ class Row:
     """`source` has a `name`. `split` is "train", "val" or "test". Rows of one `group` stay in one split.
 
     `content` is a hash of the sample as it is stored. `likeness` starts with one that is the same for its copies.
+    `values` are its numbers by name, or a 1 for each of several labels.
     """
 
     source: Any
@@ -28,6 +29,7 @@ class Row:
     group: str | None = None
     content: bytes = b""
     likeness: bytes = b""
+    values: dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         self.label = self.label and unicodedata.normalize("NFC", self.label)  # macOS spells accents apart

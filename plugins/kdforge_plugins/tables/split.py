@@ -1,5 +1,6 @@
 """What splits of samples with classes share."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kdforge import Split, Targets, digest
 
@@ -17,6 +19,9 @@ class ClassSplit(Split):
 
     `keys` has each sample's own hash, as "S16". Views are drawn from it and stored under it, so they don't depend on
     what else the split holds. Without it they go by the row, as in runs from before format 4.
+
+    `values`, (N, classes), are several labels or numbers. They are given as the `truth`, and `labels` then only tell
+    which rows have any. `scales` is each column's deviation, which losses get as the extra target "scale".
     """
 
     sources: Sequence[Any]
@@ -27,6 +32,8 @@ class ClassSplit(Split):
     class_weights: np.ndarray | None = None
     sampling_weights: np.ndarray | None = None
     keys: np.ndarray | None = field(default=None, kw_only=True)
+    values: np.ndarray | None = field(default=None, kw_only=True)
+    scales: np.ndarray | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.labelled = self.labels >= 0
@@ -37,11 +44,14 @@ class ClassSplit(Split):
 
     @cached_property
     def _settings(self) -> str:
+        if not self.repeatable:  # so that what a probe stores of it is never found again
+            return uuid.uuid4().hex
         return digest((self.augment, self.seed) if self.augment else None, self.code_versions())
 
     @cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        return digest(self.contents, self._settings, self.keys is None, self.labelled.tobytes())
+        values = () if self.values is None else (self.values.tobytes(),)
+        return digest(self.contents, self._settings, self.keys is None, self.labelled.tobytes(), *values)
 
     def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
         return super().cache_keys(view) if self.keys is None else (self._settings, self.keys)
@@ -59,10 +69,22 @@ class ClassSplit(Split):
             labels=self.labels[rows],
             contents=digest(self.contents, rows.tobytes()),
             keys=None if self.keys is None else self.keys[rows],
+            values=None if self.values is None else self.values[rows],
             sampling_weights=None if self.sampling_weights is None else self.sampling_weights[rows],
         )
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
+        if self.values is not None:
+            return Targets(indices=torch.tensor(rows))
         labels = self.labels[rows]
         weights: Any = None if self.class_weights is None else torch.tensor(self.class_weights[labels])
         return Targets(labels=torch.tensor(labels), indices=torch.tensor(rows), weights=weights)
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        """NaN where a value is unknown."""
+        if self.values is None:
+            return None
+        return torch.tensor(np.where(self.labelled[rows, None], self.values[rows], np.nan), dtype=torch.float32)
+
+    def extra_targets(self, rows: np.ndarray, view: int) -> dict[str, Tensor]:
+        return {} if self.scales is None else {"scale": torch.tensor(self.scales).repeat(len(rows), 1)}

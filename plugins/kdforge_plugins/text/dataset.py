@@ -11,7 +11,7 @@ from pydantic import Field
 
 from kdforge import UserError
 from kdforge_plugins.tables.archives import unpacked
-from kdforge_plugins.tables.arrow import has_parquet, parts_of
+from kdforge_plugins.tables.arrow import cells_of, has_parquet, parts_of
 from kdforge_plugins.tables.columns import (
     COMMON_NAMES,
     IMAGE_NAMES,
@@ -24,15 +24,16 @@ from kdforge_plugins.tables.columns import (
     tables_at,
 )
 from kdforge_plugins.tables.contents import text_columns
-from kdforge_plugins.tables.labelled import ClassDataset, refuse_marks, refuse_scores_and_lists
+from kdforge_plugins.tables.labelled import refuse_marks, refuse_scores_and_lists
 from kdforge_plugins.tables.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
-from kdforge_plugins.tables.table_file import ENDINGS, TableFile, as_cell, read_any, read_lines
+from kdforge_plugins.tables.table_file import ENDINGS, TableFile, read_any, read_lines
+from kdforge_plugins.tables.valued import ValuedDataset
 from kdforge_plugins.text.split import Text, TextAugment, TextSplit
 from kdforge_plugins.vision.datasets.files import starts_with_images
 
 _SPLITS = SPLITS_WITH_DEV | {name: name for name in UNLABELLED}
 _TOTAL = r"((grand |sub ?)?totals?|sum|count|mean|average):?"
-_NAMES: Names = {
+NAMES: Names = {
     "text": (
         ("sentence1", "text1", "question1", "premise"),
         ("text", "sentence", "question", "review", "content", "document", "comment", "message", "tweet", "body"),
@@ -62,29 +63,28 @@ class TextTable:
         return read_any(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
 
     def rows_of(self, table_file: TableFile, split: str, reader: Reader | None = None) -> list[Row]:
-        reader = reader or Reader(_NAMES, self, _SPLITS, plainly=True)
+        reader = reader or Reader(NAMES, self, _SPLITS, plainly=True)
         rows = []
         for place, own_split, cell in reader.rows(table_file, split):
             parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
             # Whole numbers are saved as 1.0 from a column that has gaps.
             label = cell["label"] and re.sub(r"^(-?\d+)\.0$", r"\1", cell["label"])
-            if label and re.fullmatch(r"\[('.*'|[\d., ]*)\]", label):
-                reader.faults.append(f"{place}: the label {label} is a list, and a text has one class")
             rows.append(Row(Text(place, parts), label, own_split, cell["group"]))
         reader.refuse_faults()
         return rows
 
 
 @dataclass(eq=False, kw_only=True)
-class Texts(TextTable, ClassDataset):
-    """Texts, or pairs of texts, with a class each: in CSV, TSV, JSON, .xlsx or Parquet, or on the Hugging Face hub.
+class Texts(TextTable, ValuedDataset):
+    """Texts, or pairs of texts, with their labels: in CSV, TSV, JSON, .xlsx or Parquet, or on the Hugging Face hub.
 
     An empty label makes a row unlabelled. Files named after splits, such as `train.csv` and `dev.csv`, are read
     together. Parquet and the hub need `kdforge[datasets]`.
     """
 
     task, noun = "text_classification", "texts"
-    located_by = ("path", "name", "config")
+    located_by = ("path", "val_path", "name", "config")
+    other_tasks = {"several": "text_multilabel", "numbers": "text_regression"}  # noqa: RUF012
 
     path: Annotated[Path | None, "a file, or the folder that holds the files"] = None
     name: Annotated[str | None, "on the hub"] = None
@@ -107,9 +107,9 @@ class Texts(TextTable, ClassDataset):
 
     def rows(self) -> list[Row]:
         self._names: list[str] = []
-        rows, reader = [], Reader(_NAMES, self, _SPLITS, self.reads_plainly)
+        rows, reader = [], Reader(NAMES, self, _SPLITS, self.reads_plainly)
         for table_file, split in self._table_files(reader):
-            table_file = self._with_columns_found(reader, table_file)
+            table_file = self._with_columns_found(reader, table_file, split)
             rows += self.rows_of(table_file, split, reader)
             self.console.note(reader.describe(table_file))
             if split == "train" or not self.facts:  # so that `predict` reads a table's same columns
@@ -119,11 +119,12 @@ class Texts(TextTable, ClassDataset):
                 }
         return rows
 
-    def _with_columns_found(self, reader: Reader, table_file: TableFile) -> TableFile:
+    def _with_columns_found(self, reader: Reader, table_file: TableFile, split: str) -> TableFile:
         """The first table settles which columns hold texts."""
         if self.reads_plainly:
             return table_file
-        texts = [] if self.facts else text_columns(table_file, reader.unused(table_file))
+        unused = [at for at in reader.unused(table_file) if table_file.header[at] not in self.label_columns]
+        texts = [] if self.facts else text_columns(table_file, unused)
         roles = [role for role in ("text", "pair") if getattr(self, f"{role}_column") is None]
         roles = [role for role in roles if reader.column(table_file, role, False) is None]
         if roles and len(texts) > len(roles):
@@ -133,7 +134,9 @@ class Texts(TextTable, ClassDataset):
                 f"{roles[0]}_column",
             )
         reader.found |= {role: table_file.header[number] for role, number in zip(roles, texts, strict=False)}
-        return reader.with_labels_found(table_file)
+        if self.has_values:
+            return self.value_reader.with_one_column(table_file, reader, split)
+        return reader.with_labels_found(table_file, split)
 
     def _table_files(self, reader: Reader) -> Iterator[tuple[TableFile, str]]:
         path = self.path and unpacked(self.path)
@@ -154,18 +157,15 @@ class Texts(TextTable, ClassDataset):
         return bool(split_in_name(table.stem, _SPLITS))
 
     def _table_of(self, name: str, part: Any, reader: Reader) -> TableFile:
-        """By the library's convention, a negative number in a column of classes is no label."""
         table_file = TableFile(Path(name), list(part.features), [])
         columns = [[""] * len(part)] * len(table_file.header)
-        roles = {reader.column(table_file, role, needs_labels=False): role for role in _NAMES}
+        roles = {reader.column(table_file, role, needs_labels=False): role for role in NAMES}
         for number, (column, feature) in enumerate(part.features.items()):
             names = getattr(feature, "names", None)
-            if number in roles or names or "string" in getattr(feature, "dtype", ""):
-                values = part.data.column(column).to_pylist()
-                if names:
-                    values = [None if value is None or value < 0 else names[value] for value in values]
-                    self._names = self._names or (names if roles.get(number) == "label" else [])
-                columns[number] = list(map(as_cell, values))
+            if number in roles or names or self.has_values or "string" in getattr(feature, "dtype", ""):
+                columns[number] = cells_of(part, column)
+            if names and roles.get(number) == "label" and not self.has_values:
+                self._names = self._names or names
         table_file.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
         return table_file
 
@@ -174,12 +174,12 @@ class Texts(TextTable, ClassDataset):
 
     def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
         """A mark for a missing value, or a row of totals, must not pass for a class."""
-        classes = super().classes_of(train, val)
-        if self.class_order or self._names:
-            return classes
-        refuse_marks(train + val, any_word=True)
+        if self.class_order or self._names or self.has_values:
+            return super().classes_of(train, val)
         if not self.reads_plainly:
             refuse_scores_and_lists(train + val)
+        classes = super().classes_of(train, val)
+        refuse_marks(train + val, any_word=True)
         counts = Counter(row.label for row in train + val)
         for row in train + val:
             if row.label and counts[row.label] == 1 and re.fullmatch(_TOTAL, row.source.parts[0].casefold() or "total"):
@@ -195,11 +195,11 @@ class Texts(TextTable, ClassDataset):
         return self.rows_of(self.table_file(self.unlabelled), UNLABELLED[0]) if self.unlabelled else []
 
     def scanned(self, sources: list[Text]) -> list[bytes | str]:
-        return [text.content + text.likeness if text.parts[0] else "has no text" for text in sources]
+        return [text.hashed() for text in sources]
 
     def new_split(self, sources: list[Text], labels: np.ndarray, contents: str, training: bool) -> TextSplit:
         return TextSplit(sources, labels, contents, self.augment if training else TextAugment(), self.seed)
 
 
 def _holds_texts(table_file: TableFile) -> bool:
-    return has_column(table_file, _NAMES["text"]) or bool(text_columns(table_file, range(len(table_file.header))))
+    return has_column(table_file, NAMES["text"]) or bool(text_columns(table_file, range(len(table_file.header))))

@@ -13,23 +13,23 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from kdforge import ModelContext, Outputs, Split, Teacher, UserError, grouped_options
-from kdforge_plugins.classify.known_rows import known_rows
+from kdforge_plugins.classify.known_rows import student_rows
 from kdforge_plugins.classify.teacher import AdaptOptions, ClassifierTeacher, Finetune
-from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, quiet_transformers
+from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, transformers
 from kdforge_plugins.text.model import TextModel
 from kdforge_plugins.text.split import TextSpec, TextSplit
 
 Name = Annotated[str, "a name on the hub, or a folder from `save_pretrained`"]
 Pretrained = Annotated[bool, "start from its weights"]
-_LENGTH = Field(ge=8, le=32768)
+LENGTH = Field(ge=8, le=32768)
 _LONGEST_CHOSEN = 512
 _PADS_LEFT = "kdforge_pads_left"  # in a saved configuration
 
 
-def _text_model(
+def text_model(
     context: ModelContext, name: str, pretrained: bool, max_length: int | None, layers: Sequence[int] = ()
 ) -> TextModel:
-    library, source, download = quiet_transformers(), str(context.saved or name), pretrained and not context.saved
+    library, source, download = transformers(), str(context.saved or name), pretrained and not context.saved
     with downloading(name):
         config = library.AutoConfig.from_pretrained(source, **SAFELY)
         if config.is_encoder_decoder:
@@ -38,13 +38,13 @@ def _text_model(
         net, has_head, namings = load_classifier(library.AutoModelForSequenceClassification, source, config, download)
     if layers and not context.saved:
         net = _with_layers(net, layers)
-    model = TextModel(net, tokenizer, _spec_of(net, tokenizer, name, max_length, context), name)
+    model = TextModel(net, tokenizer, spec_of(net, tokenizer, name, max_length, context), name)
     model.trained, model.has_head = download, has_head
     model.namings = namings + [[label.lower() for label in naming] for naming in namings]
     return model
 
 
-def _spec_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextSpec:
+def spec_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextSpec:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer that the `tokenizers` library reads. Save one beside it.", "model")
     most = getattr(net.config, "max_position_embeddings", -1)
@@ -93,18 +93,23 @@ def _with_layers(net: Any, layers: Sequence[int]) -> Any:
     return smaller
 
 
+def aimed(student: TextModel, context: ModelContext, keeps_its_head: bool = False) -> TextModel:
+    if context.saved:
+        student.set_classes(context.classes)
+    student.aim_at(context, None if context.saved else student_rows(student, context, keeps_its_head))
+    return student
+
+
 def text_student(
     context: ModelContext,
     *,
     model: Name,
     pretrained: Pretrained = True,
     layers: Annotated[tuple[PositiveInt, ...], "keep only these of its layers, counted from 1; unset: all"] = (),
-    max_length: Annotated[int | None, _LENGTH, "in tokens; unset: enough for 99% of the texts, up to 512"] = None,
+    max_length: Annotated[int | None, LENGTH, "in tokens; unset: enough for 99% of the texts, up to 512"] = None,
 ) -> TextModel:
     """A text model from Hugging Face, or some of its layers. Needs `kdforge[transformers]`."""
-    student = _text_model(context, model, pretrained, max_length, layers)
-    student.set_classes(context.classes, known_rows(student, context, student.namings))
-    return student
+    return aimed(text_model(context, model, pretrained, max_length, layers), context)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,14 +120,18 @@ class TextFinetune(Finetune):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextTeacherOptions(AdaptOptions):
-    model: Name
-    pretrained: Pretrained = True
-    max_length: Annotated[int | None, _LENGTH, "in tokens; unset: the student's"] = None
+class TextAdaptOptions(AdaptOptions):
+    max_length: Annotated[int | None, LENGTH, "in tokens; unset: the student's"] = None
     finetune: TextFinetune = TextFinetune()
 
     def finetuning_split(self, train: Split) -> Split:
         return train.unmixed()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTeacherOptions(TextAdaptOptions):
+    model: Name
+    pretrained: Pretrained = True
 
 
 @grouped_options
@@ -131,10 +140,10 @@ def text_teacher(context: ModelContext, options: TextTeacherOptions) -> Teacher:
 
     Its layers are given to losses only if it has the student's tokenizer and `max_length`.
     """
-    return _TextTeacher(_text_model(context, options.model, options.pretrained, options.max_length), context, options)
+    return TextTeacher(text_model(context, options.model, options.pretrained, options.max_length), context, options)
 
 
-class _TextTeacher(ClassifierTeacher):
+class TextTeacher(ClassifierTeacher):
     def __init__(self, model: TextModel, context: ModelContext, options: AdaptOptions) -> None:
         super().__init__(model, context, options)
         student = context.student_form

@@ -12,13 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kdforge import Outputs, Split
+from kdforge import Facts, Outputs, Split, licence_of
 from kdforge_plugins.classify.classifier import Classifier, cast_weights
 from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.loading.hub import read_classifier, save_classifier
 from kdforge_plugins.text.split import TextSpec
 
 _GROUPS, _LEAST_IN_GROUP = 4, 8
+_PROBLEM_TYPES = {
+    "class": "single_label_classification",
+    "several": "multi_label_classification",
+    "numbers": "regression",
+}
 
 Tokens = dict[str, Tensor]
 
@@ -35,6 +40,8 @@ class TextModel(Classifier):
         self.net, self._tokenizer, self.input_form, self.name = net, tokenizer, spec, name
         self.classes: list[str] | None = None
         self.settings = net.config.to_json_string()  # so that the store's key covers them
+        for kind in (kind for kind in ("several", "numbers") if net.config.problem_type == _PROBLEM_TYPES[kind]):
+            self.label_kind = kind
         inside = set(net.base_model.modules())
         self._head_path = [path for path, m in net.named_modules() if isinstance(m, nn.Linear) and m not in inside][-1]
         depth = net.config.num_hidden_layers
@@ -48,10 +55,13 @@ class TextModel(Classifier):
     def set_classes(self, classes: list[str], rows: list[int] | None = None) -> None:
         old, self.classes = self.classifier, classes
         self.net.num_labels = self.net.config.num_labels = count = max(len(classes), 1)
-        self.net.config.problem_type = "single_label_classification" if classes else None
         self.net.set_submodule(self._head_path, nn.Linear(old.in_features, count, bias=old.bias is not None))
         if rows:
             self.take_rows(old, rows)
+
+    def set_units(self, facts: Facts) -> None:
+        super().set_units(facts)
+        self.net.config.problem_type = _PROBLEM_TYPES[self.label_kind] if self.classes else None
 
     def forward(self, inputs: Tokens, wanted: Collection[str] = ()) -> Outputs:
         mask = inputs["attention_mask"].bool()
@@ -66,7 +76,8 @@ class TextModel(Classifier):
         """The logits, the embedding, and these layers."""
         result, real = self.net(**inputs, output_hidden_states=True), inputs["attention_mask"][..., None]
         embedding = (result.hidden_states[-1].float() * real).sum(1) / real.sum(1).clamp(min=1)
-        return [result.logits, embedding, *(result.hidden_states[self._layers[name]] * real for name in names)]
+        logits = result.logits if isinstance(self.classifier, nn.Identity) else self.in_units(result.logits)
+        return [logits, embedding, *(result.hidden_states[self._layers[name]] * real for name in names)]
 
     def _by_length(self, inputs: Tokens, names: Sequence[str]) -> list[Tensor]:
         """Texts of like length run together, so that little time goes to padding."""
@@ -102,7 +113,7 @@ class TextModel(Classifier):
             (features,) = outputs_on(self, split, rows, ["logits"], head.weight.device)
         finally:
             self.net.set_submodule(self._head_path, head)
-        self.fit_classifier(features, split.targets(rows, 0).labels)
+        self.fit_classifier(features, split, rows)
 
     def module_at(self, path: str) -> nn.Module:
         return self.net.get_submodule(path)
@@ -110,13 +121,22 @@ class TextModel(Classifier):
     def exportable(self, wanted: Sequence[str]) -> nn.Module:
         return _Exportable(copy.deepcopy(self).cpu().requires_grad_(False), wanted).eval()
 
+    def plain(self) -> nn.Module:
+        with self.units_folded():
+            return copy.deepcopy(self.net)
+
+    def licence(self) -> str:
+        return licence_of(self.name)
+
     def save(self, folder: Path) -> None:
-        save_classifier(self.net, folder, self.classes or [])
+        with self.units_folded():
+            save_classifier(self.net, folder, self.classes or [])
         self._tokenizer.model_max_length = self.input_form.max_length
         self._tokenizer.save_pretrained(folder)
 
     def load(self, folder: Path) -> None:
         read_classifier(self.net, folder)
+        self.unfold_units()
 
 
 class _Exportable(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kdforge import Candidate, CandidateContext
+from kdforge_plugins.classify.kinds import LOSSES, kind_in
 
 _TEACHERS = (
     "sentence-transformers/all-mpnet-base-v2",
@@ -20,13 +21,15 @@ _MOST_STEPS, _BATCH = 4000, 32
 
 def for_texts(context: CandidateContext) -> list[Candidate]:
     """Teachers, students and losses for classifying English texts."""
-    if context.task != "text_classification":
+    if context.task not in ("text_classification", "text_multilabel", "text_regression"):
         return []
     epochs = int(np.clip(math.ceil(_MOST_STEPS * _BATCH / len(context.data.train)), 3, 20))
+    labels, teacher = LOSSES[kind_in(context.data.facts)]
+    softness = {"temperature": 2} if teacher == "hkd" else {}
     tables: dict[str, Any] = {
         "augment": {"views": 1},
         "train": {"epochs": epochs, "batch_size": _BATCH, "lr": 1e-3, "backbone_lr": 1e-4},
-        "loss": {"ce": {"weight": 0.5}, "hkd": {"weight": 0.5, "temperature": 2}},
+        "loss": {labels: {"weight": 0.5}, teacher: {"weight": 0.5, **softness}},
     }
     hint = {"hint": {"features": ["embedding"], "weight": 1}}
     return [

@@ -36,6 +36,10 @@ class Text:
     def content(self) -> bytes:
         return hashlib.sha256(json.dumps(self.parts).encode()).digest()[:16]
 
+    def hashed(self) -> bytes | str:
+        """As `RowDataset.scanned` gives it."""
+        return self.content + self.likeness if self.parts[0] else "has no text"
+
     @property
     def likeness(self) -> bytes:
         """Case, spacing and the spelling of accents don't make another text."""
@@ -128,6 +132,9 @@ class TextSplit(ClassSplit):
 
     def _viewed(self, row: int, view: int) -> Sequence[str]:
         if not self.augment:
-            return self.sources[row].parts
+            return self._parts_of(row, view)
         draw = random.Random(self.seed_of(row, view))
-        return [self.augment.changed(part, draw) for part in self.sources[row].parts]
+        return [self.augment.changed(part, draw) for part in self._parts_of(row, view)]
+
+    def _parts_of(self, row: int, view: int) -> Sequence[str]:
+        return self.sources[row].parts

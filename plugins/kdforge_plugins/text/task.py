@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kdforge import Candidate, CandidateContext, Console, Dataset, Facts, Reporter, Split, UserError
+from kdforge import Candidate, CandidateContext, Console, DefaultsContext, Facts, Panel, Split, UserError
+from kdforge_plugins.classify.report import Answers
 from kdforge_plugins.classify.task import Classifying
-from kdforge_plugins.classify.template import line, model_lines
-from kdforge_plugins.loading.hub import SAFELY, downloading, quiet_transformers
+from kdforge_plugins.classify.value_tasks import Numbers, SeveralLabels
+from kdforge_plugins.loading.hub import SAFELY, downloading, transformers
 from kdforge_plugins.tables.files import found_in
 from kdforge_plugins.tables.rows import UNLABELLED
 from kdforge_plugins.tables.table_file import ENDINGS, plain_name
-from kdforge_plugins.text import offers
+from kdforge_plugins.text import offers, template
 from kdforge_plugins.text.dataset import TextTable
-from kdforge_plugins.text.report import TextReport
+from kdforge_plugins.text.report import with_texts
 from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
-
-_MODEL = "distilbert/distilbert-base-uncased"
 
 
 class TextClassification(Classifying):
@@ -30,6 +29,7 @@ class TextClassification(Classifying):
     int8_operators = ("MatMul", "Gemm")  # masks and residual sums span too wide a range
 
     def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
         self._text_column, self._pair_column = facts.get("text_column"), facts.get("pair_column")
 
     def baseline_augmentations(self, augment: dict[str, Any]) -> list[dict[str, Any]]:
@@ -37,8 +37,11 @@ class TextClassification(Classifying):
         whole = asdict(TextAugment())
         return [augment] if augment == whole or augment.keys() != whole.keys() else [whole, augment]
 
-    def reporters(self, data: Dataset) -> list[Reporter]:
-        return [TextReport(data)] if isinstance(data.val, TextSplit) else []
+    def showing(self, split: Any, panel: Panel, answers: Answers) -> Panel:
+        return with_texts(split, panel, answers) if isinstance(split, TextSplit) else panel
+
+    def largest_sizes(self, spec: TextSpec) -> Mapping[int, int]:
+        return {1: spec.max_length}
 
     def exported_inputs(self, spec: TextSpec, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         longest = int(inputs["attention_mask"].sum(1).max())
@@ -50,8 +53,9 @@ class TextClassification(Classifying):
     def candidates_named(self, role: str, name: str, context: CandidateContext) -> list[Candidate]:
         if role == "teacher":
             return [offers.named("teacher", name)]
+        library = transformers()
         with downloading(name):
-            config = quiet_transformers().AutoConfig.from_pretrained(name, **SAFELY)
+            config = library.AutoConfig.from_pretrained(name, **SAFELY)
         return offers.shortened(name, config.num_hidden_layers)
 
     def from_arguments(self, arguments: Sequence[str]) -> list[str | Path]:
@@ -62,20 +66,24 @@ class TextClassification(Classifying):
 
         return [Path(word) if is_file(word) else word for word in arguments]
 
-    def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
+    def example_item(self) -> str:
+        return '[("a first text", "a second text")]' if self._pair_column else '"a text"'
+
+    def samples_in(self, items: Any) -> Iterator[Text]:
         """Items are texts, pairs of texts, or the `Path`s of files of them."""
-        texts: list[Text] = []
-        for item in items:
-            parts = (item,) if isinstance(item, str) else item
+        for number, item in enumerate(super().samples_in(items), 1):
+            parts = (item,) if isinstance(item, str) else item.tolist() if isinstance(item, np.ndarray) else item
             if isinstance(item, os.PathLike):
-                texts += found_in(item, self._texts_in, "texts")
+                yield from found_in(item, self._texts_in, "texts")
             elif isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(isinstance(p, str) for p in parts):
-                texts.append(Text(f"text {len(texts) + 1}", tuple(part.strip() for part in parts)))
+                yield Text(f"text {number}", tuple(part.strip() for part in parts))
             else:
-                raise UserError(f"item {len(texts) + 1} is {item!r:.80}, which is no text, pair of texts or Path.")
-        if blank := next((text for text in texts if not text.parts[0]), None):
+                raise UserError(f"item {number} is {item!r:.80}, which is no text, pair of texts or Path.")
+
+    def to_predict(self, items: Sequence[Text]) -> tuple[list[str], Split]:
+        if blank := next((text for text in items if not text.parts[0]), None):
             raise UserError(f"{blank.name} has no text.")
-        return [text.shown for text in texts], TextSplit(texts, np.full(len(texts), -1))
+        return [text.shown for text in items], TextSplit(items, np.full(len(items), -1))
 
     def _texts_in(self, path: Path) -> list[Text]:
         """From the columns that the student trained on, or in a table that lacks them, from the usual ones."""
@@ -97,28 +105,20 @@ class TextClassification(Classifying):
         hardware: dict[str, Any],
         console: Console,
         *,
-        teacher: str = _MODEL,
-        student: str = _MODEL,
+        teacher: str = template.MODEL,
+        student: str = template.MODEL,
     ) -> str:
         if not data.classes:
             raise UserError("the texts have no labels. Start from the `bert` recipe, whose teacher has classes.")
-        epochs = int(np.clip(np.ceil(20_000 / len(data.train)), 2, 10))
-        return "\n".join(
-            [
-                f"[data]\n{data_table}\n[teacher]",
-                *model_lines({"use": "transformers_text", "model": teacher}),
-                *line('adapt = "finetune"', "leave this out for a model that knows your classes"),
-                "\n[student]",
-                *model_lines({"use": "transformers_text", "model": student}),
-                *line("layers = [1, 2, 3]", "half of its six", student == _MODEL),
-                f"\n[train]\nepochs = {epochs}\nbatch_size = 32\nlr = 1e-4\n\n[loss]",
-                *line("ce = { weight = 0.2 }", "the labels"),
-                *line("hkd = { weight = 0.4 }", "the teacher's class probabilities"),
-                *line(
-                    "hidden = { weight = 0.3 }",
-                    "its hidden states; needs the same tokenizer on both sides",
-                    teacher == student,
-                ),
-                "",
-            ]
-        )
+        return template.recipe_for(data, data_table, teacher, student)
+
+    def defaults(self, context: DefaultsContext) -> dict[str, Any]:
+        return template.default_tables(context)
+
+
+class TextMultilabel(SeveralLabels, TextClassification):
+    """Any number of labels for each text, or pair of texts."""
+
+
+class TextRegression(Numbers, TextClassification):
+    """One or more numbers for each text, or pair of texts."""

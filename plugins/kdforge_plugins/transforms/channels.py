@@ -68,7 +68,6 @@ def _graph(student: ImageModel) -> Any:
     student.eval().requires_grad_(True)  # the graph is read from the gradients' functions
     graph = require("torch_pruning", "prune").DependencyGraph()
     graph.build_dependency(student.net, weight.new_zeros(1, spec.channels, *spec.size), verbose=False)
-    student._seen.clear()
     for parameter in frozen:
         parameter.requires_grad_(False)
     return graph

@@ -55,7 +55,6 @@ def prune(
         with _refusing(student):
             ranking.remove(model, share)
             model.backbone.trace()
-        model._seen.clear()
         return model
 
     def measured(model: ImageModel) -> float:

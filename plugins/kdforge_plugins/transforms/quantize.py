@@ -70,7 +70,7 @@ def _rounded_tensors(student: ImageModel) -> list[list[Place]]:
 
     spec = student.input_form
     with _watching(student.net, note):
-        student.from_pixels(next(student.parameters()).new_zeros(1, spec.channels, *spec.size), ())
+        student.outputs_of(next(student.parameters()).new_zeros(1, spec.channels, *spec.size), ())
     found = (each for key, each in places.items() if each and key not in skipped)
     return [each[:1] if each[0][1] == "output" else [place for place in each if place[1] == "input"] for each in found]
 

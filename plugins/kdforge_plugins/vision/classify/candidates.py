@@ -79,6 +79,8 @@ def student(survey: Survey, name: str, side: int) -> Candidate:
     if max(aspect, 1 / aspect) > 1.9:  # past 16:9 a square crop would miss half of each image
         size = [max(32, round(side * factor / 32) * 32) for factor in (aspect**-0.5, aspect**0.5)]
         return named("student", name, size).with_options(fit="squash")
+    if survey.kind != "class":  # what a label or a number is about may lie at the edge
+        return named("student", name, side).with_options(fit="squash")
     shrunk = {"train_size": side - 32} if side >= 160 else {}
     return named("student", name, side).with_options(**({} if survey.small else shrunk | {"crop_pct": 0.75}))
 

@@ -1,4 +1,4 @@
-"""The report's panel of the images that the models disagree on."""
+"""Images in a panel of the report."""
 
 import io
 from dataclasses import replace
@@ -7,20 +7,18 @@ from pathlib import PurePath
 from PIL import Image, ImageOps
 
 from kdforge import Panel, Picture
-from kdforge_plugins.classify.report import Answers, ClassReport
+from kdforge_plugins.classify.report import Answers
 from kdforge_plugins.vision.images.split import ImageSplit
 
 _SIDE = 120
 
 
-class ImageReport(ClassReport):
-    def showing(self, panel: Panel, answers: Answers) -> Panel:
-        pictures, split = [], self._data.val
-        for row, named in answers.items() if isinstance(split, ImageSplit) else ():
-            source, encoded = split.sources[row], io.BytesIO()  # type: ignore[attr-defined]
-            ImageOps.pad(source.image(_SIDE), (_SIDE, _SIDE), Image.Resampling.BICUBIC, "white").save(
-                encoded, "JPEG", quality=88
-            )
-            lines = [*(f"{role}: {name}" for role, name in named.items() if name), PurePath(source.name).name]
-            pictures.append(Picture(encoded.getvalue(), "\n".join(lines), "jpeg", _SIDE))
-        return replace(panel, pictures=pictures, holds="images")
+def with_images(split: ImageSplit, panel: Panel, answers: Answers) -> Panel:
+    pictures = []
+    for row, named in answers.items():
+        source, encoded = split.sources[row], io.BytesIO()
+        thumbnail = ImageOps.pad(source.image(_SIDE), (_SIDE, _SIDE), Image.Resampling.BICUBIC, "white")
+        thumbnail.save(encoded, "JPEG", quality=88)
+        lines = [*(f"{role}: {name}" for role, name in named.items() if name), PurePath(source.name).name]
+        pictures.append(Picture(encoded.getvalue(), "\n".join(lines), "jpeg", _SIDE))
+    return replace(panel, pictures=pictures, holds="images")

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kdforge_plugins.classify.kinds import kind_in
+
 _MEASURED_IMAGES = 32
 _SKEW = 5  # the ratio of the largest class to the smallest at which sampling is evened out
 _SMALL_SIDE = 96
@@ -13,19 +15,24 @@ _SMALL_SIDE = 96
 
 @dataclass(frozen=True)
 class Survey:
-    """A typical training image's size, and the labelled samples in each class that has any."""
+    """A typical training image's size, and the labelled samples in each class that has any.
+
+    With another `kind` of label, all the labelled samples count as one class.
+    """
 
     width: int
     height: int
     samples: int
     counts: np.ndarray
+    kind: str = "class"
 
     @classmethod
-    def of(cls, train: Any) -> Survey:
+    def of(cls, data: Any) -> Survey:
+        train = data.train
         sizes = [train.sources[row].image().size for row in range(min(len(train), _MEASURED_IMAGES))]
         width, height = (statistics.median_low(sides) for sides in zip(*sizes, strict=True))
         counts = np.bincount(train.labels[train.labelled], minlength=1)
-        return cls(width, height, len(train), counts[counts > 0])
+        return cls(width, height, len(train), counts[counts > 0], kind_in(data.facts))
 
     @property
     def small(self) -> bool:

@@ -1,11 +1,13 @@
 """The recipe that `kdforge init` writes for images or clips."""
 
 import json
+import tomllib
 from typing import Any
 
 import numpy as np
 
 from kdforge import Console, Task
+from kdforge_plugins.classify.kinds import LOSSES
 from kdforge_plugins.classify.template import line, model_lines
 from kdforge_plugins.vision.classify import candidates
 from kdforge_plugins.vision.classify.plan import Budget, plan_for
@@ -15,7 +17,7 @@ _MOST_STORED_MAPS = 100_000  # at 150 kB each, about what the store takes by def
 _COMMENTS = {
     "size": "smaller is faster",
     "probe": "the earlier stages help on small images",
-    "fit": "the images are oblong, so keep all of each",
+    "fit": "keep all of each image",
     "train_size": "crops enlarge things, so it trains on smaller views",
     "crop_pct": "the central share that evaluation keeps",
     "adapt": "there are no labels to fit a classifier on",
@@ -26,11 +28,11 @@ def recipe_for(
     task: Task, data: Any, data_table: str, hardware: dict[str, Any], console: Console, teacher: str, student: str
 ) -> str:
     """`teacher` and `student` are the models that the user insists on, if any."""
-    survey = Survey.of(data.train)
-    counts, labelled = survey.counts, survey.labelled
-    by_class = f", {counts.min():,} to {counts.max():,} labelled in a class" if labelled else ""
+    survey = Survey.of(data)
+    counts, labelled, is_class = survey.counts, survey.labelled, survey.kind == "class"
+    by_class = f", {counts.min():,} to {counts.max():,} labelled in a class" if labelled and is_class else ""
     typical = f"A typical image is {survey.width} x {survey.height} pixels."
-    console.say(f"Found {len(data.classes):,} classes{by_class}. {typical}")
+    console.say(f"Found {len(data.classes):,} {getattr(data, 'classes_noun', 'classes')}{by_class}. {typical}")
     budget = Budget(survey.samples, survey.batch_size, hardware, survey.small)
     teachers, side = candidates.teachers(survey, budget.on_gpu, teacher), survey.side(224 if budget.on_gpu else 192)
     usual = [candidates.student(survey, name, side) for name in candidates.STUDENTS]
@@ -39,7 +41,7 @@ def recipe_for(
     plan = plan_for(task, data, teachers, students, pinned, budget, console)
     time = f", in about {max(1, round(plan.seconds / 60))} min here" if plan.seconds else ""
     console.say(f"The student is {plan.student.name}, for {plan.epochs} epochs on {plan.views} views{time}.")
-    audition = int(np.clip(4 * labelled // survey.batch_size, 100, 400))
+    audition = audition_steps(survey)
     return "\n".join(
         [
             "[data]",
@@ -67,18 +69,30 @@ def recipe_for(
     )
 
 
+def audition_steps(survey: Survey) -> int:
+    return int(np.clip(4 * survey.labelled // survey.batch_size, 100, 400))
+
+
+def settings_for(survey: Survey, data: Any, epochs: int, views: int, optional: bool) -> dict[str, Any]:
+    """The recipe's tables, but for the models and where the data is."""
+    lines = ["[data]", *balance_lines(survey), *augment_lines(survey, views), *train_lines(survey, epochs)]
+    return tomllib.loads("\n".join([*lines, *loss_lines(survey, data, views, optional)]))
+
+
 def balance_lines(survey: Survey) -> list[str]:
     return line('balance = "sampling"', "the classes are skewed, so draw them evenly", survey.is_skewed)
 
 
 def augment_lines(survey: Survey, views: int) -> list[str]:
+    crops = not survey.small and survey.kind == "class"
     return [
         "[augment]",
         *line(f"views = {views}", "the teacher runs once a view; more views augment more"),
-        *line("scale = [0.2, 1.0]", "a crop's share of the area", not survey.small),
-        *line("cutmix = 0.5", "new pictures for the teacher to judge", not survey.small),
-        *line("mix_every = 2", "in every second view", not survey.small),
-        *line("flip = true", "set false if mirroring changes the class, as with text"),
+        *line("scale = [0.2, 1.0]", "a crop's share of the area", crops),
+        *line("scale = [0.9, 1.0]", "a smaller crop could change the number", survey.kind == "numbers"),
+        *line("cutmix = 0.5", "new pictures for the teacher to judge", crops),
+        *line("mix_every = 2", "in every second view", crops),
+        *line("flip = true", "set false if mirroring changes the label, as with text"),
     ]
 
 
@@ -101,10 +115,18 @@ def loss_lines(survey: Survey, data: Any, views: int, optional: bool) -> list[st
     softness = "temperature = 1, sharpen = 3" if 0 < labelled < survey.samples / 2 else "temperature = 4"
     maps = ["stage3", "stage4"] if small else ["stage4"]
     features = json.dumps([*(maps if views * survey.samples <= _MOST_STORED_MAPS else []), "embedding"])
-    return [
-        *line("[loss]", "the audition may drop a term whose weight is `up_to`" if optional else ""),
+    on_logits = [
         *line("ce = { label_smoothing = 0.1, weight = 0.1 }", "the labels", labelled),
         *line(f"hkd = {{ {softness}, {weight(2)} }}", "the teacher's class odds", labelled or not data.classes),
-        *line(f"hint = {{ features = {features}, {weight(30 if small else 10)} }}", "its features"),
+    ]
+    if survey.kind != "class":
+        labels, teacher = LOSSES[survey.kind]
+        on_logits = line(f"{labels} = {{ weight = 1 }}", "the labels")
+        on_logits += line(f"{teacher} = {{ {weight(1)} }}", "the teacher's answers")
+    hint = 1 if survey.kind == "numbers" else 30 if small else 10
+    return [
+        *line("[loss]", "the audition may drop a term whose weight is `up_to`" if optional else ""),
+        *on_logits,
+        *line(f"hint = {{ features = {features}, {weight(hint)} }}", "its features"),
         *line(f"temporal_relation = {{ {weight(1)} }}", "which frames it finds alike", "frames" in data.facts),
     ]

@@ -1,10 +1,10 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kdforge import Split
+from kdforge import Split, Task
 from kdforge_plugins.tables.files import found_in
 from kdforge_plugins.vision.classify.task import Classification
 from kdforge_plugins.vision.clips.dataset import ClipSplit
@@ -17,6 +17,15 @@ class ClipClassification(Classification):
 
     evaluators = (*Classification.evaluators, "temporal")
     predicts_at_once = 8
+
+    def raw_form(self, spec: Any) -> Any:
+        return Task.raw_form(self, spec)
+
+    def example_item(self) -> str:
+        return '"clip.mp4"'
+
+    def samples_in(self, items: Any) -> Iterable[Any]:
+        return Task.samples_in(self, items)
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         """Items are videos, folders of frames, or folders of either."""

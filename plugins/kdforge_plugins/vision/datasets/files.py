@@ -1,14 +1,16 @@
 """Which files are images."""
 
-from collections.abc import Iterable
-from itertools import islice
+import os
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from kdforge import Facts
+from kdforge import Facts, UserError
 from kdforge_plugins.tables.files import files_under, found_in
+from kdforge_plugins.vision.images.arrays import is_array, pictures_in
 from kdforge_plugins.vision.images.decode import ENDINGS, SIGNED_FORMATS, opened
 from kdforge_plugins.vision.images.sources import File, Picture, Source, with_bits
 
@@ -48,16 +50,26 @@ def starts_with_images(folder: Path) -> bool:
     return any(path.lower().endswith(PICTURE_ENDINGS) for _, path in islice(files_under(folder), 10_000))
 
 
-def given_images(items: Iterable[Any], facts: Facts) -> list[Source]:
-    """The images in these files, folders and Pillow images, for a student with these facts."""
-
-    def at(path: Path) -> list[str]:
-        return [file for _, file in images_under(path)] if path.is_dir() else [str(path)]
-
-    sources: list[Source] = []
-    for item in items:
-        if isinstance(item, Image.Image):
-            sources.append(Picture(item, f"image {len(sources)}"))
+def images_in(items: Any) -> Iterator[Source]:
+    """Those in files, folders, Pillow images and arrays, or in an iterable of such things."""
+    is_many = isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) and not is_array(items)
+    numbers = count()
+    for item in items if is_many else [items]:
+        if isinstance(item, Source):
+            yield item
+        elif isinstance(item, Image.Image) or is_array(item):
+            for picture in pictures_in(item) if is_array(item) else [item]:
+                yield Picture(picture, f"image {next(numbers)}")
+        elif isinstance(item, str | os.PathLike):
+            yield from map(File, found_in(item, _image_files, "images"))
         else:
-            sources += map(File, found_in(item, at, "images"))
-    return with_bits(sources, facts)
+            raise UserError(f"{item!r:.80} is no image, array, file or folder.")
+
+
+def _image_files(path: Path) -> Iterable[str]:
+    return (file for _, file in files_under(path) if is_image(file)) if path.is_dir() else [str(path)]
+
+
+def given_images(items: Iterable[Any], facts: Facts) -> list[Source]:
+    """`images_in` them, for a student with these facts."""
+    return with_bits(list(images_in(items)), facts)

@@ -9,11 +9,12 @@ from typing import Annotated, Any, BinaryIO
 
 from kdforge import UserError, require, suggest
 from kdforge_plugins.tables.archives import is_shard
-from kdforge_plugins.tables.arrow import has_parquet, parts_of
+from kdforge_plugins.tables.arrow import cells_of, has_parquet, parts_of
+from kdforge_plugins.tables.contents import kind_of, misread
 from kdforge_plugins.tables.files import files_under, stamp_of
 from kdforge_plugins.tables.rows import SPLITS_WITH_DEV, UNLABELLED, Row, some, split_in_name
 from kdforge_plugins.vision.datasets.files import is_image
-from kdforge_plugins.vision.datasets.image_set import ImageDataset
+from kdforge_plugins.vision.datasets.image_set import ValuedImages
 from kdforge_plugins.vision.images.decode import BadImage
 from kdforge_plugins.vision.images.sources import Source
 
@@ -41,7 +42,7 @@ class _Cell(Source):
 
 
 @dataclass(eq=False, kw_only=True)
-class HuggingFace(ImageDataset):
+class HuggingFace(ValuedImages):
     """A Hugging Face data set by its hub name, or local Parquet files or WebDataset shards. Needs `kdforge[datasets]`.
 
     A local file's split is read from its name or its folder's, as in `train-00001.parquet`.
@@ -53,7 +54,7 @@ class HuggingFace(ImageDataset):
     image_column: Annotated[str | None, "unset: the one column of images"] = None
     label_column: Annotated[str | None, 'unset: found by its usual names; "": there are no labels'] = None
 
-    located_by = ("path", "name", "config")
+    located_by = ("path", "val_path", "name", "config")
 
     @classmethod
     def fits(cls, path: Path) -> int:
@@ -84,19 +85,29 @@ class HuggingFace(ImageDataset):
         others = [column for column in features if column != image and not column.startswith("__")]
         labels: list[str | None] = [None] * len(part)
         if self.label_column != "" and name.lower() not in UNLABELLED and (others or self.label_column):
-            column = _column("label_column", self.label_column, usual or classed, features)
-            labels = self._labels(part.data.column(column).to_pylist(), getattr(features[column], "names", None))
-        names = _file_names(part.data, image)
+            columns = [_column("label_columns", column, [], features) for column in self.label_columns]
+            columns = columns or [
+                _column("label_column", self.label_column, usual or classed or others * self.has_values, features)
+            ]
+            if self.has_values:
+                cells = [list(row) for row in zip(*(cells_of(part, column) for column in columns), strict=True)]
+                labels = self.value_reader.read(columns, cells, [f"{name}, row {row}" for row in range(len(part))])
+            else:
+                names = getattr(features[columns[0]], "names", None)
+                labels = self._labels(part.data.column(columns[0]).to_pylist(), names)
+        files = _file_names(part.data, image)
         version = (
             f"{part._fingerprint}:{[stamp_of(Path(file['filename']).stat()) for file in part.cache_files]}:{image}"
         )
         return [
-            Row(_Cell(part.data, image, row, f"{name}, row {row}{os.sep}{names[row] or row}", version), label, split)
+            Row(_Cell(part.data, image, row, f"{name}, row {row}{os.sep}{files[row] or row}", version), label, split)
             for row, label in enumerate(labels)
         ]
 
     def _labels(self, values: list[Any], names: list[str] | None) -> list[str | None]:
         """By the library's convention, a negative number is no label."""
+        if kind := kind_of(values):
+            raise misread(f"the labels, such as {next(filter(None, values), None)!r:.60}, are no classes.", kind)
         if not all(isinstance(value, int | str | None) for value in values):
             raise UserError("should name a column of whole numbers or text, with one label a row.", "label_column")
         values = [None if value == "" or (isinstance(value, int) and value < 0) else value for value in values]

@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat
 from kdforge import UserError
 from kdforge_plugins.tables.labelled import ClassDataset
 from kdforge_plugins.tables.rows import Row
+from kdforge_plugins.tables.valued import ValuedDataset
 from kdforge_plugins.vision.datasets.files import images_under
 from kdforge_plugins.vision.datasets.pictured import Pictured
 from kdforge_plugins.vision.images.augment import Augment
@@ -46,3 +47,8 @@ class ImageDataset(Pictured, ClassDataset):
             raise UserError(f"{self.unlabelled} holds no images.", "unlabelled")
         known = {row.source.name for row in listed}
         return [Row(File(path)) for path in paths if path not in known]
+
+
+@dataclass(eq=False, kw_only=True)
+class ValuedImages(ValuedDataset, ImageDataset):
+    other_tasks = {"several": "multilabel", "numbers": "regression"}  # noqa: RUF012

@@ -1,3 +1,4 @@
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -24,7 +25,7 @@ from kdforge_plugins.tables.contents import class_columns
 from kdforge_plugins.tables.labelled import refuse_marks, refuse_scores_and_lists
 from kdforge_plugins.tables.rows import SPLITS, Row, some
 from kdforge_plugins.tables.table_file import ENDINGS, JSON_ENDINGS, TableFile, read_table
-from kdforge_plugins.vision.datasets.image_set import ImageDataset
+from kdforge_plugins.vision.datasets.image_set import ValuedImages
 from kdforge_plugins.vision.datasets.survey import Survey
 from kdforge_plugins.vision.images.sources import File
 
@@ -33,7 +34,7 @@ _NAMES: Names = {"image": (*IMAGE_NAMES, ("id",)), **COMMON_NAMES, "fold": (("fo
 
 
 @dataclass(eq=False, kw_only=True)
-class Table(ImageDataset):
+class Table(ValuedImages):
     """A table or list with a row for each image: its file, its label, and perhaps a split, a fold or a group.
 
     An empty label makes the image unlabelled. Tables named after splits, such as `train.csv` and `val.csv`, are
@@ -52,7 +53,7 @@ class Table(ImageDataset):
     separator: Annotated[str | None, Field(min_length=1, max_length=1), "unset: found from the first line"] = None
     encoding: str = "utf-8-sig"
 
-    located_by = ("path", "images")
+    located_by = ("path", "val_path", "images")
 
     @classmethod
     def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
@@ -63,7 +64,9 @@ class Table(ImageDataset):
             return Reading(3 if path.suffix.lower() in _PLAIN or (is_other and _names_images(path, options)) else 0)
         survey, plain = Survey(path, options), tables_at(path, _PLAIN)
         keys = SimpleNamespace(**{f"{role}_column": None for role in _NAMES} | dict(options))
-        if (plain or survey.table_files) and (keys.label_column or keys.image_column or options.get("tables")):
+        if (plain or survey.table_files) and (
+            keys.label_column or keys.image_column or options.get("tables") or cls.task_with(options) != cls.task
+        ):
             return Reading(3)
         for table in plain:
             with suppress(UserError):
@@ -85,15 +88,17 @@ class Table(ImageDataset):
         for table, split in tables:
             for place, row, fold in self._read(reader, survey, table, split):
                 first, first_fold = rows.setdefault(row.source.name, (row, fold))
+                if self.labels == "several" and first.label and row.label:  # a row for each of an image's labels
+                    first.label = row.label = json.dumps(json.loads(first.label) | json.loads(row.label))
                 if (first.label, first.split, first.group, first_fold) != (row.label, row.split, row.group, fold):
                     reader.faults.append(
                         f"{place}: {row.source.name} is listed again, with another label, split or group"
+                        + '. For several labels an image, set data.labels = "several"' * (not reader.faults)
                     )
         reader.refuse_faults()
         if path.is_dir() and not self.reads_plainly:
-            rows |= {
-                row.source.name: (row, None) for row in _splits_in_folders(survey, [row for row, _ in rows.values()])
-            }
+            in_folders = [] if self.has_values else _splits_in_folders(survey, [row for row, _ in rows.values()])
+            rows |= {row.source.name: (row, None) for row in in_folders}
             unused = [str(file.relative_to(path)) for file in survey.side_files if file not in dict(tables)]
             if unlisted := [parts for parts, file in survey.locator.images if file not in rows]:
                 unused.append(f"{len(unlisted):,} unlisted images, as in {'/'.join(unlisted[0]) or path}")
@@ -116,10 +121,10 @@ class Table(ImageDataset):
         return list(dict.fromkeys([*survey.table_files, *named])) if survey.table_files else plain
 
     def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
-        if not self.class_order:
+        if not (self.class_order or self.has_values):
+            if not self.reads_plainly:
+                refuse_scores_and_lists(train + val)
             refuse_marks(train + val)
-        if not (self.class_order or self.reads_plainly):
-            refuse_scores_and_lists(train + val)
         return super().classes_of(train, val)
 
     def _read(self, reader: Reader, survey: Survey, table: Path, split: str) -> Iterator[tuple[str, Row, str | None]]:
@@ -128,8 +133,13 @@ class Table(ImageDataset):
             if unpacked(self.path).is_dir() and table in survey.table_files
             else survey.table_file(table)
         )
-        table_file, locator = _with_columns_found(reader, survey, table_file), survey.locator
-        is_bare = len(table_file.header) == 1 and self.label_column is None and not self.reads_plainly
+        _find_image_column(reader, survey, table_file)
+        if self.has_values:
+            table_file = self.value_reader.with_one_column(table_file, reader, split)
+        else:
+            table_file = reader.with_labels_found(table_file, split)
+        locator, takes_folders = survey.locator, not (self.reads_plainly or self.has_values)
+        is_bare = len(table_file.header) == 1 and self.label_column is None and takes_folders
         in_folders = {place.path: place.label for place in survey.places} if is_bare and survey.folder_classes else {}
         for place, own_split, cell in reader.rows(table_file, split):
             found = locator.find(cell["image"] or "", own_split, cell["label"], self.images or table.parent)
@@ -181,20 +191,20 @@ def _names_images(table: Path, options: Mapping[str, Any]) -> bool:
         return table.suffix.lower() not in (".txt", *JSON_ENDINGS)
 
 
-def _with_columns_found(reader: Reader, survey: Survey, table_file: TableFile) -> TableFile:
+def _find_image_column(reader: Reader, survey: Survey, table_file: TableFile) -> None:
     """A column with a usual name that names no files, such as `id`, gives way to one that does."""
     if not reader.plainly and reader.options.image_column is None:
         found = survey.image_columns(table_file)
         if len(found) == 1 or (found and not has_column(table_file, _NAMES["image"])):
             reader.found["image"] = table_file.header[found[-1]]
-    return reader.with_labels_found(table_file)
 
 
 def _against_folders(table_file: TableFile, survey: Survey, keys: Any) -> Reading:
     """Of a table that names images which lie in what could be class folders."""
     reader, name = Reader(_NAMES, keys, SPLITS), table_file.path.relative_to(survey.root)
     try:
-        table_file = _with_columns_found(reader, survey, table_file)
+        _find_image_column(reader, survey, table_file)
+        table_file = reader.with_labels_found(table_file, split="")
         image, label = (reader.column(table_file, role, False) for role in ("image", "label"))
     except UserError:
         return Reading(1, f"labels from {name}, in the column that data.label_column names")

@@ -19,6 +19,7 @@ from kdforge_plugins.vision.images import decode, effects, resampling, store
 from kdforge_plugins.vision.images.augment import Augment, Box, Mix, View, draw_mix, draw_view
 from kdforge_plugins.vision.images.geometry import ViewGeometry
 from kdforge_plugins.vision.images.input_spec import ImageSpec
+from kdforge_plugins.vision.images.raw import RawSpec
 from kdforge_plugins.vision.images.sizing import WHOLE, ForEvaluation, ForViews, Sizing
 from kdforge_plugins.vision.images.sources import Source
 from kdforge_plugins.vision.images.threads import mapped
@@ -44,7 +45,7 @@ class _Remaining:
 
 @dataclass(eq=False)
 class ImageSplit(ClassSplit):
-    form_type = ImageSpec
+    form_type = ImageSpec | RawSpec
 
     sources: Sequence[Source]
     augment: Augment | None = None
@@ -86,6 +87,8 @@ class ImageSplit(ClassSplit):
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:
         targets = super().targets(rows, view)
+        if self.values is not None:
+            return targets
         if not (mixing := self._mixing_in(view)):
             unmixed: dict[str, Any] = {"mixed_labels": targets.labels, "mix": torch.ones(len(rows))}
             return replace(targets, **unmixed) if self._mixing else targets  # so that view 0 shows that some are
@@ -93,6 +96,14 @@ class ImageSplit(ClassSplit):
         own, other = torch.tensor([mix.own for mix in mixes]), super().targets(partners, view)
         weights: Any = None if targets.weights is None else own * targets.weights + (1 - own) * other.weights
         return replace(targets, mixed_labels=other.labels, mix=own, weights=weights)
+
+    def truth(self, rows: np.ndarray, view: int) -> Tensor | None:
+        truth = super().truth(rows, view)
+        if truth is None or not (mixing := self._mixing_in(view)):
+            return truth
+        mixes, partners = self._mixes(mixing, rows, view)
+        other: Any = super().truth(partners, view)
+        return other.lerp(truth, torch.tensor([[mix.own] for mix in mixes]))
 
     def prepare(self, rows: np.ndarray, spec: ImageSpec, cache: Path, console: Console, writes: bool) -> None:
         sources = [self.sources[row] for row in rows.tolist()]
@@ -106,8 +117,10 @@ class ImageSplit(ClassSplit):
             if (spec, view) not in self._kept and math.prod(shape) <= room:
                 self._kept[spec, view] = np.empty(shape, np.uint8), np.zeros(len(self), bool)
 
-    def inputs(self, rows: np.ndarray, view: int, specs: Sequence[ImageSpec]) -> list[Tensor]:
+    def inputs(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
         """(B, H, W, channels) bytes for each spec."""
+        if isinstance(raw := specs[0], RawSpec):
+            return [mapped(raw.of, [self.sources[row] for row in rows.tolist()])]
         if len(specs) > 1 or not (kept := self._kept.get((self._shown(specs[0]), view))):
             return self.on_device(self._begun(rows, view, specs, resamples=True), specs)
         pixels, made = kept
@@ -115,11 +128,17 @@ class ImageSplit(ClassSplit):
             pixels[new], made[new] = self.on_device(self._begun(new, view, specs, resamples=True), specs)[0], True
         return [torch.from_numpy(pixels[rows])]
 
-    def for_device(self, rows: np.ndarray, view: int, specs: Sequence[ImageSpec]) -> list[tuple[Tensor, _Remaining]]:
-        return self._begun(rows, view, specs, resamples=False)
+    def for_device(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> list[Any]:
+        return (
+            self.inputs(rows, view, specs) if isinstance(specs[0], RawSpec) else self._begun(rows, view, specs, False)
+        )
 
-    def on_device(self, loaded: list[tuple[Tensor, _Remaining]], specs: Sequence[ImageSpec]) -> list[Tensor]:
-        return [self._finished(*begun, self._shown(spec)) for begun, spec in zip(loaded, specs, strict=True)]
+    def on_device(self, loaded: list[Any], specs: Sequence[Any]) -> list[Tensor]:
+        if isinstance(specs[0], RawSpec):
+            return loaded
+        return [
+            self._finished(pixels, rest, self._shown(spec)) for (pixels, rest), spec in zip(loaded, specs, strict=True)
+        ]
 
     def _shown(self, spec: ImageSpec) -> ImageSpec:
         return spec.for_views if self.augment else spec

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_model
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from kdforge import UserError, load_state
 from kdforge_plugins.loading.weights import State, load_strictly
@@ -39,23 +40,48 @@ class Backbone:
     traces_unlisted_stages: bool = False  # in place of asking timm
 
     def run(self, pixels: Tensor) -> Tensor:
-        output = tracing.part_of(self.module(pixels), self.output)
+        output = tracing.part_of(self.call(pixels), self.output)
         if output is None:
             raise UserError("the model returns no tensor.", "model")
-        return output
+        return output[:, None] if output.ndim == 1 else output
+
+    def call(self, inputs: Any) -> Any:
+        return self.module(inputs)
+
+    def inputs_from(self, tensors: Sequence[Tensor]) -> Any:
+        """What `run` takes, from an exported file's inputs."""
+        return tensors[0]
+
+    def licence(self) -> str:
+        return ""
 
     def as_map(self, tensor: Tensor) -> Tensor:
         return tracing.as_map(tensor, self.spec.size)
 
+    def find_output(self, named: str | int | None = None) -> None:
+        """Of several results: the one `named`, or else "logits", the first that a classifier made, or the only one."""
+        results: list[Any] = []
+        with self.module.register_forward_hook(lambda module, given, result: results.append(result)):
+            calls, _ = self.trace()
+        if not (parts := tracing.parts_of(results[0])):
+            return
+        classified = (key for key, part in parts.items() if tracing.find_classifier(calls, part))
+        only = list(parts) if len(parts) == 1 else []
+        usual = [named] if named is not None else ["logits", *classified, "pooler_output", *only]
+        if (key := next((key for key in usual if key in parts), None)) is None:
+            shapes = ", ".join(f"{key!r} is {tuple(part.shape[1:])}" for key, part in parts.items())
+            raise UserError(f"should name one of the things that {self.name} returns: {shapes}.", "part")
+        self.output = key
+
     def trace(self) -> tuple[list[tracing.Call], Tensor]:
         pixels = self.example()
-        with at_size(self.name, pixels.shape[1:]):
+        with at_size(self.name, tree_leaves(pixels)[0].shape[1:]):
             return tracing.trace(self.module, lambda: self.run(pixels))
 
     def stage_paths(self) -> list[str]:
         return self.stages or tracing.find_stages(self.trace()[0], self.spec.size)
 
-    def example(self) -> Tensor:
+    def example(self) -> Any:
         shape = (self.spec.channels, *self.spec.size)
         device = next(self.module.parameters(), torch.zeros(())).device
         return torch.linspace(-1, 1, torch.Size(shape).numel(), device=device).view(1, *shape)

@@ -3,9 +3,10 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
+from safetensors import safe_open
 from torch import nn
 
 from kdforge import ModelContext, Student, Teacher, UserError, grouped_options
@@ -20,10 +21,11 @@ from kdforge_plugins.vision.models.teacher import TeacherOptions, image_teacher
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Custom(OwnModule, Family):
-    factory: Annotated[
-        str, "a function or class in it that gives an `nn.Module`; it is passed `num_classes` if it takes that"
-    ]
+class AnyModule(Family):
+    """A module of which nothing is known but what tracing finds."""
+
+    source_key: ClassVar[str] = "factory"
+
     stages: Annotated[
         tuple[str, ...], Field(max_length=4), "module paths that end with `stage4`; unset: found by tracing"
     ] = ()
@@ -31,28 +33,22 @@ class Custom(OwnModule, Family):
         str | int | None, "if it returns several things, the key or the place of its logits or features; unset: found"
     ] = None
 
-    def create(self, classes: int, saved: Path | None) -> Backbone:
-        module = self.module(num_classes=classes)
-        # The factory may load weights of its own, so the model counts as trained.
-        spec = self.spec_from(ImageSpec(size=(224, 224)))
-        backbone = Backbone(module, self.factory, spec, trained=True, stages=list(self.stages))
-        backbone.takes_channels_last = backbone.runs_channels_last()
-        return backbone
-
     def build(self, context: ModelContext) -> Backbone:
         """A module that ends in features is given a classifier."""
         classes, saved = len(context.classes), context.saved
         backbone = self.create(max(classes, 1), saved)
-        backbone.output = self._output_of(backbone)
+        backbone.find_output(self.part)
         calls, output = backbone.trace()
-        if tracing.find_classifier(calls, output):
+        if head := backbone.find_classifier(calls, output):
             if self.weights and not saved:
                 backbone.load_checkpoint(self.state_for(backbone.module, context), self.weights)
-            if saved:
+            if saved and not _fits(head, saved):
                 backbone.reset_classifier(max(classes, 1))
             return backbone
         if output.ndim not in (2, 4):
-            raise UserError(f"should return logits, features or a map, not the shape {tuple(output.shape)}.", "factory")
+            raise UserError(
+                f"should return logits, features or a map, not the shape {tuple(output.shape)}.", self.source_key
+            )
         if self.weights and not saved:
             load_strictly(backbone.module, self.state_for(backbone.module, context), self.weights)
         pool = nn.AdaptiveAvgPool2d(1) if output.ndim == 4 else nn.Identity()
@@ -70,21 +66,28 @@ class Custom(OwnModule, Family):
         backbone.output = None
         return backbone
 
-    def _output_of(self, backbone: Backbone) -> str | int | None:
-        """The one that the user names, or else "logits", the first that a classifier made, or the only one."""
-        results: list[Any] = []
-        with backbone.module.register_forward_hook(lambda module, given, result: results.append(result)):
-            calls, _ = backbone.trace()
-        if not (parts := tracing.parts_of(results[0])):
-            return None
-        classified = (key for key, part in parts.items() if tracing.find_classifier(calls, part))
-        usual = [self.part] if self.part is not None else ["logits", *classified, "pooler_output"]
-        if (key := next((key for key in usual if key in parts), None)) is not None:
-            return key
-        if self.part is None and len(parts) == 1:
-            return next(iter(parts))
-        shapes = ", ".join(f"{key!r} is {tuple(part.shape[1:])}" for key, part in parts.items())
-        raise UserError(f"should name one of the things that {self.factory} returns: {shapes}.", "part")
+
+def _fits(head: tracing.Call, saved: Path) -> bool:
+    """Whether the module's own classifier was kept. A new one has a bias, which that may lack."""
+    with safe_open(saved / "model.safetensors", "pt") as file:
+        own = {f"{head.path}.{name}": list(each.shape) for name, each in head.module.named_parameters()}
+        keys = (key for key in file.keys() if key.rpartition(".")[0] == head.path)  # noqa: SIM118
+        return own == {key: file.get_slice(key).get_shape() for key in keys}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Custom(AnyModule, OwnModule):
+    factory: Annotated[
+        str, "a function or class in it that gives an `nn.Module`; it is passed `num_classes` if it takes that"
+    ]
+
+    def create(self, classes: int, saved: Path | None) -> Backbone:
+        module = self.module(num_classes=classes)
+        # The factory may load weights of its own, so the model counts as trained.
+        spec = self.spec_from(ImageSpec(size=(224, 224)))
+        backbone = Backbone(module, self.factory, spec, trained=True, stages=list(self.stages))
+        backbone.takes_channels_last = backbone.runs_channels_last()
+        return backbone
 
 
 class _Part(nn.Module):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 from timm.data import ImageNetInfo
@@ -66,6 +66,8 @@ class Preprocessing:
 @dataclass(eq=False, repr=False, kw_only=True)
 class Family(Checkpointed, Preprocessing):
     """A library of models. A subclass adds its own options, and gives `create`."""
+
+    keeps_its_head: ClassVar[bool] = False
 
     def create(self, classes: int, saved: Path | None) -> Backbone:
         """The network with its own classifier, or with one of `classes` outputs if it has none.

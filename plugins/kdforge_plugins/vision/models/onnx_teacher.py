@@ -58,7 +58,7 @@ class OnnxModel(Classifier):
         results = self._graph.run(self._fed(inputs.cpu().numpy()), list(self._names.values()))
         parts = {key: torch.from_numpy(results[name]).to(inputs.device).float() for key, name in self._names.items()}
         maps = {key: tracing.as_map(part, self.input_form.size) for key, part in parts.items()}
-        flat: dict[str, Any] = {key: _pooled(maps.pop(key)) for key in ("logits", "embedding") if key in maps}
+        flat: dict[str, Any] = {key: tracing.pooled(maps.pop(key)) for key in ("logits", "embedding") if key in maps}
         if self._gives_odds:
             flat["logits"] = flat["logits"].clamp(min=1e-30).log()
         flat.setdefault("embedding", flat.get("logits"))
@@ -68,10 +68,6 @@ class OnnxModel(Classifier):
         spec, dtype = self.input_form, self._graph.dtype
         values = pixels if dtype == np.uint8 else (pixels / np.float32(255) - spec.mean) / spec.std
         return np.ascontiguousarray(values if self._graph.channels_last else np.moveaxis(values, -1, 1), dtype)
-
-
-def _pooled(part: Tensor) -> Tensor:
-    return part.mean((2, 3)) if part.ndim == 4 else part.mean(1) if part.ndim == 3 else part
 
 
 class _Graph:

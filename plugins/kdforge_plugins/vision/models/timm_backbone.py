@@ -23,6 +23,9 @@ class TimmBackbone(Backbone):
     architecture: str
     arguments: dict[str, Any]
 
+    def licence(self) -> str:
+        return str(getattr(self.module, "pretrained_cfg", {}).get("license") or "")
+
     def as_map(self, tensor: Tensor) -> Tensor:
         channels_last = str(getattr(self.module, "output_fmt", "")).endswith("NHWC")
         return tracing.as_map(tensor, self.spec.size, channels_last, getattr(self.module, "num_prefix_tokens", None))

@@ -61,9 +61,7 @@ class Timm(Family):
             own, architecture, arguments = config["pretrained_cfg"], config["architecture"], config["model_args"]
         else:
             own, architecture, arguments = self._published()
-        fit = next(fit for fit, mode in TIMM_CROP_MODES.items() if mode == own.get("crop_mode", "center"))
-        defaults = {key: own[key] for key in ("interpolation", "crop_pct", "mean", "std") if own.get(key)}
-        spec = self.spec_from(ImageSpec(size=tuple(own.get("input_size", (3, 224, 224))[1:]), fit=fit, **defaults))
+        spec = self.spec_from(spec_in(own))
         arguments = arguments | ({"in_chans": self.channels} if self.channels != 3 else {})
         if own.get("fixed_input_size"):
             arguments["img_size"] = spec.size
@@ -79,19 +77,13 @@ class Timm(Family):
         module: Any = self._instantiate(
             architecture if saved else self.model, download, spec, num_classes=outputs, **arguments
         )
-        namings = []
-        if download and has_head and own.get("label_names"):
-            names = own["label_names"]
-            namings = [[names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)]
-        elif download and infer_imagenet_subset(own) == "imagenet-1k" and "in1k" in f"{own.get('tag')}{self.model}":
-            namings = imagenet_namings()
         return TimmBackbone(
             module,
             self.model,
             spec,
-            namings,
+            namings_in(own, self.model) if download and has_head else [],
             download,
-            _stages(module),
+            listed_stages(module),
             has_head,
             capturable=True,
             architecture=architecture,
@@ -120,7 +112,21 @@ class Timm(Family):
                 raise
 
 
-def _stages(module: Any) -> list[str]:
+def spec_in(own: dict[str, Any]) -> ImageSpec:
+    """From a `pretrained_cfg`."""
+    fit = next(fit for fit, mode in TIMM_CROP_MODES.items() if mode == own.get("crop_mode", "center"))
+    defaults = {key: own[key] for key in ("interpolation", "crop_pct", "mean", "std") if own.get(key)}
+    return ImageSpec(size=tuple(own.get("input_size", (3, 224, 224))[1:]), fit=fit, **defaults)
+
+
+def namings_in(own: dict[str, Any], name: str) -> list[list[str]]:
+    if names := own.get("label_names"):
+        return [[names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)]
+    is_imagenet = infer_imagenet_subset(own) == "imagenet-1k" and "in1k" in f"{own.get('tag')}{name}"
+    return imagenet_namings() if is_imagenet else []
+
+
+def listed_stages(module: Any) -> list[str]:
     """From timm's own list of feature taps, which has a stem for some families and every block for others."""
     taps = getattr(module, "feature_info", None)
     paths = dict(module.named_modules())

@@ -75,6 +75,25 @@ def find_embedding(calls: list[Call], classifier: Call) -> str:
     return next((call.path for call in dropouts if call.result is classifier.given), classifier.path)
 
 
+def ends_in(classifier: Call, output: Tensor) -> bool:
+    """A softmax at the end is overlooked; pooling after the classifier, or a second classifier, is not."""
+    scores = classifier.result.flatten(1)
+    return scores.shape == output.shape and any(
+        torch.allclose(output, candidate, atol=1e-6)
+        for candidate in (scores, scores.softmax(1), scores.log_softmax(1), scores.sigmoid())
+    )
+
+
+def pooled(part: Tensor) -> Tensor:
+    """(B, width) from that, from a map, or from a sequence."""
+    return part.mean((2, 3)) if part.ndim == 4 else part.mean(1) if part.ndim == 3 else part
+
+
+def stage_names(paths: list[str]) -> dict[str, str]:
+    """Stage names and their modules' paths. A network with fewer than four lacks the first ones."""
+    return {f"stage{number}": path for number, path in enumerate(paths[-4:], start=5 - len(paths[-4:]))}
+
+
 def quarters(blocks: list[str]) -> list[str]:
     """The blocks that end each quarter of a network that keeps one resolution."""
     return list(dict.fromkeys(blocks[-(-len(blocks) * quarter // 4) - 1] for quarter in (1, 2, 3, 4)))

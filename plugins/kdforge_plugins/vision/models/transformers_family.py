@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from kdforge import ModelContext, Student, Teacher, UserError, grouped_options
+from kdforge import ModelContext, Student, Teacher, UserError, grouped_options, licence_of
 from kdforge_plugins.loading.hub import (
     SAFELY,
     downloading,
     load_classifier,
-    quiet_transformers,
     read_classifier,
     save_classifier,
+    transformers,
 )
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models.backbone import Backbone, read_config
@@ -41,6 +41,9 @@ class TransformersBackbone(Backbone):
     def run(self, pixels: Tensor) -> Tensor:
         return self.module(pixel_values=pixels.flip(1) if self.takes_bgr else pixels, **self.arguments).logits
 
+    def licence(self) -> str:
+        return licence_of(self.name)
+
     def write(self, folder: Path, classes: list[str]) -> dict[str, Any]:
         save_classifier(self.module, folder, classes)
         return read_config(folder) | {"takes_bgr": self.takes_bgr}
@@ -59,33 +62,48 @@ class Transformers(Family):
         backbone = super().build(context)
         if self._assumed and not (self.mean and self.std):
             context.console.warn(
-                f"{self.model} has no image processor, so it gets the mean {backbone.spec.mean} and the deviation "
+                f"{backbone.name} has no image processor, so it gets the mean {backbone.spec.mean} and the deviation "
                 f"{backbone.spec.std}. If it was trained with others, set `mean` and `std`."
             )
         return backbone
 
+    def config(self, library: Any, saved: Path | None) -> Any:
+        return library.AutoConfig.from_pretrained(saved or self.model, **SAFELY)
+
+    def classifier(self, auto: Any, config: Any, download: bool) -> tuple[Any, bool, list[list[str]]]:
+        return load_classifier(auto, self.model, config, download)
+
     def create(self, classes: int, saved: Path | None) -> Backbone:
-        library = quiet_transformers()
+        library = transformers()
         if self.channels != 3:
             raise UserError("these models take three channels.", "channels")
         auto, download = library.AutoModelForImageClassification, self.pretrained and not (self.weights or saved)
         with downloading(self.model):
-            config = library.AutoConfig.from_pretrained(saved or self.model, **SAFELY)
+            config = self.config(library, saved)
             if saved:
                 own, takes_bgr = ImageSpec(**config.preprocessing), getattr(config, "takes_bgr", False)
-            elif Path(self.model).is_dir() and not any(Path(self.model).glob("*processor_config.json")):
+            elif not self.model or (
+                Path(self.model).is_dir() and not any(Path(self.model).glob("*processor_config.json"))
+            ):
                 own, takes_bgr = _usual_spec(config), False
                 self._assumed = own
             else:
                 own, takes_bgr = spec_of(library.AutoImageProcessor.from_pretrained(self.model, **SAFELY))
-            module, has_head, namings = load_classifier(auto, self.model, config, download)
+            module, has_head, namings = self.classifier(auto, config, download)
         if namings and len(namings[0]) == 1000 and namings[0][0].startswith("tench"):
             namings = imagenet_namings()
         spec = self.spec_from(own)
         resizes = "interpolate_pos_encoding" in inspect.signature(module.forward).parameters
         arguments = {"interpolate_pos_encoding": True} if resizes else {}
         return TransformersBackbone(
-            module, self.model, spec, namings, download, has_head=has_head, arguments=arguments, takes_bgr=takes_bgr
+            module,
+            self.model or type(module).__name__,
+            spec,
+            namings,
+            download,
+            has_head=has_head,
+            arguments=arguments,
+            takes_bgr=takes_bgr,
         )
 
 

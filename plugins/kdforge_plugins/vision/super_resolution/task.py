@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from kdforge import Console, Dataset, Facts, Outputs, Reporter, Split, Targets, Task, UserError, replacing
-from kdforge_plugins.vision.datasets.files import given_images
+from kdforge_plugins.vision.datasets.files import given_images, images_in
 from kdforge_plugins.vision.images.sources import Source
 from kdforge_plugins.vision.super_resolution.crops import Crops
 from kdforge_plugins.vision.super_resolution.fidelity import psnr
@@ -68,6 +68,15 @@ class SuperResolution(Task):
 
     def template(self, data: Dataset, data_table: str, hardware: dict[str, Any], console: Console) -> str:
         raise UserError("start from the shipped recipe: kdforge run super_resolution --data FOLDER")
+
+    def largest_sizes(self, spec: EnlargerSpec) -> Mapping[int, int]:
+        return {2: 512, 3: 512}
+
+    def example_item(self) -> str:
+        return '"photo.jpg"'
+
+    def samples_in(self, items: Any) -> Iterable[Any]:
+        return images_in(items)
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
         sources = given_images(items, self._facts)

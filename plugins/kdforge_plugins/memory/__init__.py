@@ -1,0 +1,1 @@
+"""Modules and data in memory, for `distill` and `Distiller`."""
