@@ -301,7 +301,7 @@ def test_the_probe_for_several_labels_is_logistic_regression():
     truth = (points[:, :2] + torch.randn(300, 2) > torch.tensor([0.0, 1.5])).float()
     probe = fit_probe(points, truth, 2)
     for label in range(2):
-        fit = LogisticRegression(C=1 / float(probe["penalty"])).fit(points, truth[:, label])
+        fit = LogisticRegression(alpha=float(probe["penalty"])).fit(points, truth[:, label])
         np.testing.assert_allclose(probe["weight"][label], fit.coef_[0], atol=0.03)
 
 

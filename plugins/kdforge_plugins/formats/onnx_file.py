@@ -63,7 +63,8 @@ class Onnx(Format):
                 activation_type=quantization.QuantType.QUInt8,
                 weight_type=quantization.QuantType.QInt8,
                 calibration_providers=["CPUExecutionProvider"],
-                extra_options={"TensorQuantOverrides": learned, "CalibMovingAverage": True},
+                # Raw samples come one at a time, and the mean of their own ranges would clip most of them.
+                extra_options={"TensorQuantOverrides": learned, "CalibMovingAverage": not graph.is_raw},
             )
 
     def open(self, path: Path, threads: int | None) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Loading and saving a transformers classifier, of images or of text."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,14 +19,16 @@ def transformers() -> Any:
 @contextmanager
 def _hushed() -> Iterator[None]:
     """What transformers would warn of is checked on loading."""
-    logging = getattr(sys.modules.get("transformers"), "logging", None)
+    own, pytree = getattr(sys.modules.get("transformers"), "logging", None), logging.getLogger("torch.utils._pytree")
     with ExitStack() as undo:
-        if logging:
-            undo.callback(logging.set_verbosity, logging.get_verbosity())
-            logging.set_verbosity_error()
-        if logging and logging.is_progress_bar_enabled():
-            undo.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
+        undo.callback(pytree.setLevel, pytree.level)
+        pytree.setLevel(logging.ERROR)  # it imports torchao where that is installed, which warns of its own insides
+        if own:
+            undo.callback(own.set_verbosity, own.get_verbosity())
+            own.set_verbosity_error()
+        if own and own.is_progress_bar_enabled():
+            undo.callback(own.enable_progress_bar)
+            own.disable_progress_bar()
         yield
 
 

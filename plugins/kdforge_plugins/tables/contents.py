@@ -50,7 +50,7 @@ def number_columns(table_file: TableFile, columns: Iterable[int]) -> list[int]:
 
 def joined_by(mark: str, labels: list[str]) -> list[str]:
     """Names hold such marks too, so it takes mixtures of other labels, or more labels than there are words."""
-    parts = {label: [part.strip() for part in label.split(mark)] for label in labels}
+    parts = {label: [part.strip() for part in label.split(mark) if part.strip()] for label in labels}
     joined = [label for label in labels if len(parts[label]) > 1]
     mixtures = [label for label in joined if all(part in parts for part in parts[label])]
     if 4 * len(mixtures) >= len(labels) or (mixtures and mark != " "):

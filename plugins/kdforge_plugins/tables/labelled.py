@@ -112,6 +112,7 @@ def refuse_scores_and_lists(rows: list[Row]) -> None:
     if are_numbers and (scores := [label for label in labels if not float(label).is_integer()]):
         raise misread(f"the labels are scores, such as {some(scores, 3)}, and not classes.", "numbers", fix)
     lists = [label for label in labels if re.fullmatch(r"""[\[({](["'].*["'],?|[-\d., ]*)[\])}]""", label)]
+    lists = lists or [label for label in labels if "," in label] * all(label[0] + label[-1] == "[]" for label in labels)
     if not (lists := lists or next(filter(None, (joined_by(mark, labels) for mark in "|;, ")), [])):
         return
     if all(re.fullmatch("-?[0-9]+(,[0-9]+)?", label) for label in labels):

@@ -84,7 +84,7 @@ def plan_for(
     best = max(screened, key=lambda row: budget.worth(row, epochs) if row.score is not None else -1 - bool(row.remark))
     views = budget.views(best.speed, epochs)
     if best.speed:
-        _show(screened, best, screen.samples, console)
+        _show(screened, best, screen.samples, task.score.replace("top1", "top-1"), console)
     for role, candidate, speed in (("teacher", best.candidate, best.speed), ("student", student, student_speed)):
         if not speed:
             console.say(f"No {role} could be loaded, so {candidate.name} is taken unmeasured. A run will download it.")
@@ -103,7 +103,7 @@ def _first_available(students: list[Candidate], screen: Screen, pinned: bool) ->
     return students[0], None
 
 
-def _show(screened: list[Screened], best: Screened, samples: int, console: Console) -> None:
+def _show(screened: list[Screened], best: Screened, samples: int, score: str, console: Console) -> None:
     rows = (
         [
             row.candidate.name,
@@ -114,6 +114,6 @@ def _show(screened: list[Screened], best: Screened, samples: int, console: Conso
         ]
         for row in screened
     )
-    console.table(["teacher", "input", "probe's top-1", "samples/s", ""], rows)
+    console.table(["teacher", "input", f"probe's {score}", "samples/s", ""], rows)
     if samples:
         console.say(f"Cross-validated on {samples:,} training samples. A slower teacher leaves time for fewer views.")
