@@ -66,7 +66,9 @@ def distill(data: Path, scratch: Path) -> None:
     works = {
         "`run`": lambda out: kdforge.run(tables, out=out, quiet=True),
         "`distill`, with names and a path": lambda out: kdforge.distill(TEACHER, STUDENT, data, **options, out=out),
-        "`distill`, with modules and data sets": lambda out: kdforge.distill(teacher, student, *sets, **options, out=out),
+        "`distill`, with modules and data sets": lambda out: kdforge.distill(
+            teacher, student, *sets, **options, out=out
+        ),
     }
     show(in_turns({name: afresh(work) for name, work in works.items()}, turns=1))
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kdforge.api.data import DataContext as DataContext
     from kdforge.api.data import Dataset as Dataset
     from kdforge.api.data import Facts as Facts
+    from kdforge.api.data import PoolContext as PoolContext
     from kdforge.api.data import Reading as Reading
     from kdforge.api.data import Split as Split
     from kdforge.api.evaluator import Evaluator as Evaluator
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from kdforge.api.models import ModelContext as ModelContext
     from kdforge.api.models import Student as Student
     from kdforge.api.options import grouped_options as grouped_options
+    from kdforge.api.outputs import LazyOutputs as LazyOutputs
     from kdforge.api.outputs import Outputs as Outputs
     from kdforge.api.outputs import Targets as Targets
     from kdforge.api.panel import Panel as Panel
@@ -71,10 +73,11 @@ if TYPE_CHECKING:
     from kdforge.workflows.screening import Screened as Screened
     from kdforge.workflows.search import search as search
     from kdforge.workflows.start import Result as Result
+    from kdforge.workflows.suggest import suggest_labels as suggest_labels
 
 _NAMES_BY_MODULE = {
     "api.candidates": ["Candidate", "CandidateContext"],
-    "api.data": ["DataContext", "Dataset", "Facts", "Reading", "Split"],
+    "api.data": ["DataContext", "Dataset", "Facts", "PoolContext", "Reading", "Split"],
     "api.evaluator": ["Evaluator", "EvaluatorContext"],
     "api.formats": ["Format", "Graph"],
     "api.given": ["given", "is_given"],
@@ -82,7 +85,7 @@ _NAMES_BY_MODULE = {
     "api.loss": ["LossContext", "declare"],
     "api.models": ["Model", "ModelContext", "Student"],
     "api.options": ["grouped_options"],
-    "api.outputs": ["Outputs", "Targets"],
+    "api.outputs": ["LazyOutputs", "Outputs", "Targets"],
     "api.panel": ["Panel", "Picture", "Reporter"],
     "api.task": ["Calibration", "DefaultsContext", "Fitting", "Task"],
     "api.teacher": ["Teacher", "Adaptation"],
@@ -112,6 +115,7 @@ _NAMES_BY_MODULE = {
     "workflows.screening": ["Screen", "Screened"],
     "workflows.search": ["search"],
     "workflows.start": ["Result"],
+    "workflows.suggest": ["suggest_labels"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

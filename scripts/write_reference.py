@@ -11,7 +11,7 @@ from kdforge.registry.registry import Registry
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
 APART = ("run", "transformers_text", "edsr", "custom_enlarger", "text", "photographs", "clips", "text_module")
-APART += ("given_texts", "given_tensors")
+APART += ("given_texts", "given_tensors", "image_text")
 SHARED_BY = 5  # an option that this many parts of a kind have is listed once
 
 

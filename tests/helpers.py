@@ -83,7 +83,7 @@ def saved(tables, name="recipe.toml"):
 def job_of(tables):
     """What a run has built just before it trains: its parts, and their `plan`."""
     with build.built(load_recipe(tables), Hardware(), kdforge.Console(quiet=True)) as (parts, plan, _):
-        return SimpleNamespace(**vars(parts), plan=plan, costs=parts.costs)
+        return SimpleNamespace(**vars(parts), plan=plan, costs=parts.costs, parts=parts)
 
 
 def dataset(path=None, augment=None, **options):

@@ -146,5 +146,5 @@ def test_the_manuals_format_plugin_writes_a_checked_file(images):
     Path("mine.py").write_text(next(block for block in blocks if "kdforge_formats" in block))
     folder = kdforge.run(supervised(images, plugins=["mine.py"], train={"epochs": 1})).folder
     assert kdforge.export(folder, format="fixed").name == "student.fixed.pt2"
-    with pytest.raises(UserError, match='format: no such format. Did you mean "onnx"'):
+    with pytest.raises(UserError, match=r'format: no such format\. Did you mean "onnx"'):
         kdforge.export(folder, format="onx")

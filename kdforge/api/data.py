@@ -1,7 +1,7 @@
 """What a data set gives the core."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -176,6 +176,18 @@ class Reading:
     unexplained: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class PoolContext:
+    """`embed(split)` gives the teacher's embeddings of view 0, by way of the store. `choose` is as for `ModelContext`.
+
+    trial: it is for `kdforge check`, so look at only a few samples.
+    """
+
+    embed: Callable[[Split], Tensor]
+    choose: Callable[[str, Callable[[], Any]], Any]
+    trial: bool = False
+
+
 class Dataset(ABC):
     """A subclass is its own factory: it takes a `DataContext` and keyword-only options.
 
@@ -227,6 +239,15 @@ class Dataset(ABC):
         with suppress(UserError):  # such as a missing library, which stops only the recipes that name this data set
             return Reading(cls.fits(path))
         return Reading(0)
+
+    @property
+    def pool_size(self) -> int:
+        """The most samples that `draw_from_pool` will add."""
+        return 0
+
+    def draw_from_pool(self, context: PoolContext) -> None:
+        """Add to `train` the samples of a pool that lie nearest to its own. Called if the run has a teacher."""
+        raise NotImplementedError
 
     def contents(self) -> dict[str, str]:
         """Named hashes of all that a run learns from, so that a resume can say what has changed."""

@@ -15,8 +15,8 @@ from kdforge.api.data import Dataset, Split
 from kdforge.api.evaluator import Evaluator, Observer
 from kdforge.api.models import Student
 from kdforge.api.outputs import Outputs, Targets
-from kdforge.api.panel import Reporter
-from kdforge.api.teacher import Teacher
+from kdforge.api.panel import Panel, Reporter
+from kdforge.api.teacher import Adaptation, Teacher
 from kdforge.runtime.console import Console
 from kdforge.runtime.errors import UserError
 
@@ -109,6 +109,18 @@ class Task:
         """The sources of the report's own panels for this kind of job."""
         return []
 
+    def review_teacher(self, teacher: Teacher, adaptation: Adaptation) -> list[Panel]:
+        """The report's panels about the fitted teacher. It may add to the data's `findings`."""
+        return []
+
+    def unscored_verdict(self, metrics: Mapping[str, float]) -> str:
+        """A sentence on what the metrics tell where the validation samples give no score."""
+        return ""
+
+    def suggestions(self, teacher: Teacher, adaptation: Adaptation, count: int) -> list[dict[str, Any]]:
+        """The rows of `kdforge suggest`'s table: `count` samples to label, and any labels to look at again."""
+        raise UserError("this task doesn't support `suggest`.")
+
     def fitting(self) -> Fitting | None:
         """If there is one, a tenth of the labelled training samples are withheld for it."""
         return None
@@ -169,11 +181,14 @@ class Task:
         return arguments
 
     def samples_in(self, items: Any) -> Iterable[Any]:
-        """What `predict` was given, one or many, as items for `to_predict`. Yield a folder's one at a time."""
+        """What `predict` was given, one or many, as items for `to_predict`.
+
+        Override it to yield samples one at a time, and `to_predict` then gets only a few hundred at once.
+        """
         return items if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
 
     def to_predict(self, items: Sequence[Any]) -> tuple[list[str], Split]:
-        """Some of the samples that `predict` was given, and a name for each."""
+        """The samples that `predict` was given, and a name for each."""
         raise UserError("this task doesn't support `predict`.")
 
     def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterable[dict[str, Any]]:

@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     init = command("init", "cli.init:main", "try models on your data and this machine, and write a recipe")
     init.add_argument("data", metavar="DATA", help="a folder or a file")
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
+    init.add_argument("--classes", metavar="NAMES", help='for data with few labels or none: "cat, dog", or a file')
     for role in ("teacher", "student"):
         init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
 
@@ -95,6 +96,12 @@ def build_parser() -> argparse.ArgumentParser:
         )
     search.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key for every recipe")
     search.add_argument("--out", metavar="DIR", help="the search's folder, which the same command continues")
+
+    suggest = command("suggest", "workflows.suggest:suggest_labels", "list the samples most worth labelling next")
+    folder(suggest, ", or a recipe")
+    suggest.add_argument("--count", metavar="N", type=int, default=50, help="samples to label (default: 50)")
+    changes(suggest)
+    suggest.add_argument("--out", metavar="FILE", help="a new CSV file (default: suggestions.csv)")
 
     predict = command("predict", "cli.predict:main", "run a saved student on files and folders")
     folder(predict, ", or an exported file")

@@ -1,6 +1,5 @@
 """`kdforge predict`."""
 
-import csv
 import json
 import tempfile
 import textwrap
@@ -11,8 +10,8 @@ from typing import IO, Any
 
 from kdforge.runtime import devices
 from kdforge.runtime.console import Console
+from kdforge.runtime.csv_file import write_csv
 from kdforge.runtime.errors import UserError
-from kdforge.runtime.files import replacing
 from kdforge.workflows.predict import Predictor
 
 _TABLE_ROWS = 1000
@@ -40,7 +39,7 @@ def main(folder: str, paths: Sequence[str], as_json: bool, out: str | None, trus
                 meter.advance(1)
         if out is not None:
             if not task.files_folder:
-                _write_csv(Path(out), map(_flat, _rows_in(waiting)))
+                write_csv(Path(out), map(_flat, _rows_in(waiting)))
             console.note(f"Wrote {meter.done:,} predictions to {out}")
         if as_json:
             _print_json(_rows_in(waiting))
@@ -78,15 +77,3 @@ def _print_json(rows: Iterable[Row]) -> None:
     for number, row in enumerate(rows):
         print("," * bool(number) + "\n" + textwrap.indent(json.dumps(row, indent=2), "  "), end="")
     print("\n]")
-
-
-def _write_csv(path: Path, rows: Iterable[Row]) -> None:
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file)
-        for number, row in enumerate(rows):
-            writer.writerows([list(row)] * (not number) + [list(map(_inert, row.values()))])
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -54,9 +54,8 @@ def schedule_of(stage: Stage, split: Split, withheld: np.ndarray, seed: int) -> 
     """A stage whose every loss needs labels gets full batches of labelled rows."""
     labelled_only = all(traits_of(term.part.factory).needs_labels for term in stage.terms)
     rows = np.flatnonzero(split.labelled) if labelled_only else np.arange(len(split))
-    order = Order(
-        np.setdiff1d(rows, withheld, assume_unique=True), stage.train.batch_size, seed, split.sampling_weights
-    )
+    rows, share = np.setdiff1d(rows, withheld, assume_unique=True), stage.train.labelled_share or 0.0
+    order = Order(rows, stage.train.batch_size, seed, split.sampling_weights, split.labelled, share)
     if not len(order.rows):
         return Schedule(order, 0, 0)
     steps = min(stage.train.epochs * order.steps, stage.train.max_steps or stage.train.epochs * order.steps)

@@ -40,6 +40,9 @@ class Train:
     epochs: Annotated[int, Field(ge=1, le=1_000_000), "passes over the training samples"] = 10
     max_steps: Annotated[PositiveInt | None, "end after this many steps, with the schedule fitted to them"] = None
     batch_size: Annotated[int, Field(ge=2), "the batch that every loss sees, whatever the hardware"] = 64
+    labelled_share: Annotated[
+        float | None, Field(gt=0, lt=1), "the least share of each batch that is labelled; unset: as it falls"
+    ] = None
     micro_batch: Annotated[PositiveInt | None, "most samples that a process holds activations for"] = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: Annotated[PositiveFloat, "peak learning rate"] = 1e-3

@@ -33,6 +33,7 @@ from kdforge.teacher.identity import code_hashes
 from kdforge.teacher.outputs import FrozenTeacher
 from kdforge.user_code.importer import watching_imports
 from kdforge.workflows.failures import explained
+from kdforge.workflows.pool import draw_from_pool
 from kdforge.workflows.transforms import try_transforms
 
 _SHARE_TO_SELECT_ON = 0.1
@@ -44,9 +45,18 @@ def hardware_for(recipe: Recipe) -> Hardware:
 
 @contextmanager
 def built(
-    recipe: Recipe, hardware: Hardware, console: Console, choices: dict[str, Any] | None = None, began: int = FORMAT
+    recipe: Recipe,
+    hardware: Hardware,
+    console: Console,
+    choices: dict[str, Any] | None = None,
+    began: int = FORMAT,
+    trial: bool = False,
+    pools: bool = True,
 ) -> Iterator[tuple[Parts, Plan, Provenance]]:
-    """`choices` are what the models chose when the run began, if it has begun, and `began` is its format then."""
+    """`choices` are what the models chose when the run began, if it has begun, and `began` is its format then.
+
+    A `trial` draws only a few samples from the data's pool, and without `pools` none are drawn.
+    """
     check_trackers(recipe.trackers)
     provenance = Provenance(dict(choices or {}), has_begun=choices is not None)
     with _cache(recipe, hardware, console) as cache, closing(Loaders(hardware)) as loaders:
@@ -65,6 +75,9 @@ def built(
                 )
             selects = began > 1 and any(stage.train.select for stage in recipe.stages)
             plan = _checked(recipe, parts, withholds=selects or task.fitting() is not None)
+            if data.pool_size and frozen and pools:  # after the dry run, since it is long work
+                draw_from_pool(parts, provenance.choose, trial)
+                plan = replace(plan, split=data.train)
         yield parts, plan, provenance
 
 

@@ -71,7 +71,7 @@ def check(recipe: RecipeLike, data: PathLike | None, overrides: Overrides, conso
     workers, hardware.workers = hardware.workers, 0  # a few batches don't repay starting them
     with (
         hardware.in_use(),
-        built(resolved, hardware, console) as (parts, plan, _),
+        built(resolved, hardware, console, trial=True) as (parts, plan, _),
         in_file(resolved.source),
         explained(),
     ):

@@ -112,7 +112,7 @@ def _compare(
             processes=processes,
             quiet=quiet,
             first_format=first_format(record),
-            tunes=rules.tune,
+            rules=rules,
         )
         experiments = [begin(name, recipe, seeds) for name, recipe in recipes.items()]
         kept = _earlier_entries(Path(out or ""), record, recipes, experiments[0].parts.task)
@@ -165,14 +165,14 @@ def _result(parts: Parts, entries: list[Entry], rows: list[Row], seeds: int) -> 
 
 
 def _experiment(
-    stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, **options: Any
+    stack: ExitStack, console: Console, name: str, recipe: Recipe, seeds: int, rules: _Rules, **options: Any
 ) -> Experiment:
     hardware = hardware_for(recipe)
     stack.enter_context(hardware.in_use())
     parts, plan, provenance = stack.enter_context(built(recipe, hardware, console, began=options["first_format"]))
-    experiment = Experiment(name, parts, plan, provenance, seeds, **options)
+    experiment = Experiment(name, parts, plan, provenance, seeds, tunes=rules.tune, **options)
     with in_file(recipe.source), explained():
-        experiment.check()
+        experiment.check(has_rival=bool(rules.against))
     return experiment
 
 

@@ -31,7 +31,8 @@ def distil(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder, 
     """Fit the teacher, train, evaluate, and write. Returns what `result.json` holds."""
     ready = time.monotonic()
     prepare_inputs(parts, plan)
-    fit_teacher(parts, plan, provenance.inherited)
+    fitting, teacher = fit_teacher(parts, plan, provenance.inherited), parts.teacher.plugin
+    reviews = parts.task.review_teacher(teacher, fitting) if teacher else []
     plan, audition = auditioned(parts, plan, provenance, folder)
     recipe, student, adapted = plan.recipe, parts.student, time.monotonic()
 
@@ -51,7 +52,8 @@ def distil(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder, 
     timings |= {"total": time.monotonic() - started} | position.seconds
     result["timings"] = {name: round(seconds, 2) for name, seconds in timings.items()}
     if recipe.report and parts.hardware.is_main:
-        write_run_report(folder.path, recipe, parts.task, result, [p for each in reporters for p in each.panels()])
+        panels = [panel for each in reporters for panel in each.panels()]
+        write_run_report(folder.path, recipe, parts.task, result, [*reviews, *panels])
     if parts.hardware.is_main:
         write_card(folder.student, parts.task, result)
     folder.write("result.json", result)

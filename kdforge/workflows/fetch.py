@@ -11,7 +11,7 @@ from kdforge.workflows.build import built
 def fetch(recipe: RecipeLike, data: PathLike | None = None, set: Overrides = ()) -> None:
     """Building the parts downloads exactly what a run will ask for."""
     console = Console()
-    with built(load_recipe(recipe, data, set), Hardware(workers=0), console):
+    with built(load_recipe(recipe, data, set), Hardware(workers=0), console, pools=False):
         console.say(
             "The weights and the data are on this machine. With no network, HF_HUB_OFFLINE=1 saves the retries."
         )

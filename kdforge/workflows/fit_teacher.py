@@ -56,7 +56,8 @@ class TeacherFitting(Adaptation):
         frozen.finalise()
         cache = self._teacher.cache_of(number, split, sorted({key, *self._also_worth_storing(number, split)}))
         scored = "withheld samples" if self._plan.recipe.tuning else "validation set"
-        title = f"Teacher on the {scored if split is self.data.val else 'labelled samples'}"
+        trained = "training samples" if len(rows) > split.labelled.sum() else "labelled samples"
+        title = f"Teacher on the {scored if split is self.data.val else trained}"
         cache.ensure([0], loader, self.console, title, rows)
         return cache.open(0)[key].read(rows).float()
 

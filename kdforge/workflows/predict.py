@@ -1,7 +1,8 @@
 """A saved student, ready to predict."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kdforge.api.outputs import Outputs
+from kdforge.api.task import Task
 from kdforge.data.loader import Loader
 from kdforge.data.order import in_chunks
 from kdforge.recipe.options import options_of
@@ -78,8 +80,11 @@ class Predictor:
 
     def _batches(self, items: Any) -> Iterator[tuple[list[str], Loader, np.ndarray]]:
         size = self.task.predicts_at_once or _BATCH[self._device.type]
-        for number, some in enumerate(batched(self.task.samples_in(items), _BATCHES_AHEAD * size, strict=False)):
-            names, split = self.task.to_predict(list(some))
+        streams = type(self.task).samples_in is not Task.samples_in
+        ahead = _BATCHES_AHEAD * size if streams else sys.maxsize
+        samples = iter(self.task.samples_in(items))
+        for number, some in enumerate(iter(lambda: list(islice(samples, ahead)), [])):
+            names, split = self.task.to_predict(some)
             for sentence in () if number else split.findings(self.student.input_form):
                 self._console.note(sentence)
             loader = Loader(split, self._device, workers=0)

@@ -137,6 +137,10 @@ class Screen:
                 row.speed = len(sample) / (time.perf_counter() - started)
                 row.score = self._task.screening_score(teacher.plugin, outputs, targets)
 
+    def teacher_speed(self, teacher: Teacher) -> float:
+        """Samples a second."""
+        return self._teacher_speed(_Loaded(teacher, self._task, self._hardware, self._loader))
+
     def _teacher_speed(self, teacher: _Loaded) -> float:
         rows = np.arange(min(len(self._split), _TIMED_SAMPLES))
         self._prepare(teacher.plugin.models, rows)

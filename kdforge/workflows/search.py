@@ -158,7 +158,7 @@ def _labelled_data(recipe: Recipe, provenance: Provenance, console: Console) -> 
     data, _ = open_data(recipe, provenance, console, FORMAT)
     if data.train.labelled.sum() < _LEAST_LABELLED or data.val.labelled.sum() < 2:
         need = f"a search needs {_LEAST_LABELLED} or more labelled training samples to choose by, and some to score on"
-        raise UserError(f"{need}. With none, use `kdforge init`.", "data")
+        raise UserError(f"{need}. With none, use `kdforge init --classes`.", "data")
     return data
 
 

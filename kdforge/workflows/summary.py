@@ -27,7 +27,7 @@ def show_result(parts: Parts, result: dict[str, Any], student: Path, has_report:
         console.say(result["audition"]["finding"])
     saved, samples = result["saved"], result["samples"]["val"]
     console.say(f"Measured on {samples:,} validation samples. The run took {duration(result['timings']['total'])}.")
-    for finding in result["findings"]:
+    for finding in filter(None, [parts.task.unscored_verdict(result["metrics"]), *result["findings"]]):
         console.say(finding)
     chosen_on = f"{saved['withheld']:,} withheld training samples" if saved["withheld"] else "the validation samples"
     which = f"the best by {saved['by']} on {chosen_on}, epoch" if saved["choice"] == "best" else "the last epoch,"

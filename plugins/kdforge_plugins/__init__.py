@@ -42,9 +42,12 @@ def kdforge_teachers() -> dict[str, str]:
         custom="custom_family:custom_teacher",
         run="earlier_run:run_teacher",
         onnx="onnx_teacher:onnx_teacher",
+        image_text="image_text:image_text_teacher",
     ) | _lazy(
         ensemble="classify.ensemble:Ensemble",
+        spreading="classify.spreading:Spreading",
         transformers_text="text.family:text_teacher",
+        zero_shot_text="text.zero_shot:zero_shot_text_teacher",
         edsr="vision.super_resolution.models:edsr_teacher",
         custom_enlarger="vision.super_resolution.models:own_teacher",
         module="memory.models:module_teacher",

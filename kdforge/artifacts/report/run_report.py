@@ -39,7 +39,10 @@ def write_run_report(folder: Path, recipe: Recipe, task: Task, result: dict[str,
 def _verdict(recipe: Recipe, task: Task, result: dict[str, Any]) -> str:
     student, teacher = (shown(task, result["scores"].get(role)) for role in ("student", "teacher"))
     if not student:
-        return "The validation samples have nothing to score the student against, so this run can't say how good it is."
+        unscored = (
+            "The validation samples have nothing to score the student against, so this run can't say how good it is."
+        )
+        return f"{unscored} {task.unscored_verdict(result['metrics'])}".strip()
     if not recipe.teacher:
         return f"With no teacher, the student's {task.score} is {student}."
     scores = f"The student's {task.score} is {student}" + (f", and the teacher's {teacher}." if teacher else ".")

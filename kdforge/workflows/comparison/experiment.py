@@ -49,10 +49,13 @@ class Experiment:
     tunes: bool
     _teacher_seconds: float = 0.0
 
-    def check(self) -> None:
+    def check(self, has_rival: bool) -> None:
         data, scores = self.parts.data, Scores(self.parts.task)
-        if data.train.labelled.sum() < 2 or data.val.labelled.sum() < 2:
-            raise UserError("a comparison needs labels, both to train the student alone and to score it.", "data")
+        if data.val.labelled.sum() < 2:
+            raise UserError("a comparison needs labels to score the students by, and validation has none.", "data")
+        if data.train.labelled.sum() < 2 and (self.tunes or not has_rival):
+            need = "to tune on" if has_rival else "to train the student alone. With none, give --against"
+            raise UserError(f"a comparison needs labels {need}.", "data")
         examples = Examples(self.parts, data.val)
         with examples.trying(scores, examples.nothing_required()) as outputs:
             scores.update(*outputs, examples.targets)

@@ -63,7 +63,7 @@ def _teachers(
     setting: Setting, offers: Offers, screen: Screen, student: Timed, reserve: float
 ) -> tuple[list[Screened], Screened | None, int | None]:
     """All of them, the best, and how many samples that one has time for, unless it has time for all."""
-    journal, method, samples = setting.journal, offers.methods[0], len(setting.data.train)
+    journal, method, samples = setting.journal, offers.methods[0], len(setting.data.train) + setting.data.pool_size
     wanted = min(setting.settings_of(method).get("augment", {}).get("views") or _ENOUGH_VIEWS, _ENOUGH_VIEWS)
     stored = {each.title: _stored_views(setting, student, method, each, wanted) for each in offers.teachers}
     seconds = _SCREENING_SHARE * journal.total
@@ -96,7 +96,7 @@ def _stored_views(setting: Setting, student: Timed, method: Candidate, teacher: 
         return 0
     with suppress(UserError):  # which the screening will meet too
         recipe = load_recipe(setting.tables_of(student.student, method, teacher))
-        with built(recipe, setting.hardware, Console(quiet=True)) as (parts, plan, _):
+        with built(recipe, setting.hardware, Console(quiet=True), pools=False) as (parts, plan, _):
             outputs = plan.teacher_outputs(parts)
             return next((view for view in range(most) if outputs.lacking(view)), most)
     return 0

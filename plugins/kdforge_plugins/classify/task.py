@@ -1,6 +1,6 @@
 """What the tasks that end in a classifier share, and those with one class for each sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kdforge import (
+    Adaptation,
     Calibration,
     Dataset,
     Facts,
@@ -22,9 +23,12 @@ from kdforge import (
     Teacher,
     UserError,
 )
+from kdforge_plugins.classify.guess_report import review
+from kdforge_plugins.classify.kinds import kind_in
 from kdforge_plugins.classify.probe import held_out_hits
 from kdforge_plugins.classify.report import Answers, ClassReport
 from kdforge_plugins.classify.sampling import sample_by_class
+from kdforge_plugins.classify.suggesting import suggestions
 from kdforge_plugins.classify.teacher import ClassifierTeacher
 from kdforge_plugins.classify.temperature import Temperature
 
@@ -51,6 +55,20 @@ class Classifying(Task):
 
     def reporters(self, data: Dataset) -> list[Reporter]:
         return [ClassReport(data, partial(self.showing, data.val))]
+
+    def review_teacher(self, teacher: Teacher, adaptation: Adaptation) -> list[Panel]:
+        return review(teacher, adaptation, partial(self.showing, adaptation.data.train))
+
+    def unscored_verdict(self, metrics: Mapping[str, float]) -> str:
+        if "agreement.top1" not in metrics or "student.top1" in metrics:
+            return ""
+        share = f"{metrics['agreement.top1']:.1%}"
+        return f"The student's agreement with the teacher is {share}. That is no accuracy, since both may be wrong."
+
+    def suggestions(self, teacher: Teacher, adaptation: Adaptation, count: int) -> list[dict[str, Any]]:
+        if kind_in(self.facts) != "class":
+            raise UserError("`suggest` is for one class a sample.")
+        return suggestions(teacher, adaptation, count, self.named_by)
 
     def scores(self, outputs: Outputs, targets: Targets) -> Tensor | None:
         if outputs.logits is None:

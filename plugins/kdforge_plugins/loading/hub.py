@@ -7,9 +7,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
+
 from kdforge import UserError, require
 
 SAFELY = {"trust_remote_code": False}
+_LONGEST_WAIT = 86_400  # seconds; one of years, meant as "no limit", overflows in the hub's HTTP client
 
 
 def transformers() -> Any:
@@ -64,6 +67,7 @@ def read_classifier(module: Any, folder: Path) -> None:
 @contextmanager
 def downloading(name: str) -> Iterator[None]:
     """Each library has errors of its own for a network that fails, and no common base for them."""
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
         with _hushed():
             yield

@@ -18,6 +18,7 @@ from kdforge_plugins.tables.contents import (
     without_one_hot,
 )
 from kdforge_plugins.tables.files import is_litter
+from kdforge_plugins.tables.more_labels import is_suggestions
 from kdforge_plugins.tables.rows import UNLABELLED, some, split_in_name
 from kdforge_plugins.tables.table_file import TableFile, plain_name
 
@@ -83,6 +84,8 @@ class Reader:
 
     def with_labels_found(self, table_file: TableFile, split: str = "train") -> TableFile:
         """If no column is named as labels are: one-hot columns, or the one column whose values repeat."""
+        if getattr(self.options, "class_names", None):  # for unlabelled samples, whose other columns are no labels
+            return table_file
         if self.plainly or self.options.label_column is not None or self.column(table_file, "label", False) is not None:
             return table_file
         table_file = without_one_hot(table_file, [] if table_file.is_headerless else self.unused(table_file))
@@ -129,6 +132,7 @@ class Reader:
             next(iter(self.names)),
         )
         unknown = others_than(table_file, columns.values())
+        needs_labels = needs_labels and not getattr(self.options, "class_names", None)
         lacks_labels = needs_labels and columns["label"] is None and self.options.label_column is None and unknown
         if columns[sample] is None or lacks_labels:
             role = sample if columns[sample] is None else "label"
@@ -188,10 +192,12 @@ def is_submission(table: Path) -> bool:
 
 
 def is_predictions(path: Path) -> bool:
-    """What `kdforge predict` wrote is no table of labels, though it looks like one."""
+    """What `kdforge predict` or `suggest` wrote is no table of labels, though it looks like one."""
     with path.open("rb") as file:
         header = file.readline(100).rstrip()
-    return bool(re.search(rb'(path|text),(labels?,confidences?($|,top\.1\.|,"?probabilities\.)|"?values\.)', header))
+    return is_suggestions(path) or bool(
+        re.search(rb'(path|text),(labels?,confidences?($|,top\.1\.|,"?probabilities\.)|"?values\.)', header)
+    )
 
 
 IMAGE_NAMES = (

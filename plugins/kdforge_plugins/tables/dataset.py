@@ -77,6 +77,10 @@ class RowDataset(Dataset):
         """More to train on, without labels."""
         return []
 
+    def relabelled(self, train: list[Row], listed: list[Row] | None = None) -> list[Row]:
+        """With labels that were given apart. Each of those must be for one of these rows or the `listed` ones."""
+        return train
+
     def scanned(self, sources: list[Any]) -> list[bytes | str]:
         """For each source, 16 bytes of `content` and then its `likeness`, or else what is wrong with it."""
         raise NotImplementedError
@@ -94,14 +98,15 @@ class RowDataset(Dataset):
             self._score_one_split(rows)
             return
         train, val = self._choose(rows)
-        self.classes = context.scored_classes or self.classes_of(train, val)
         train += self.extra_rows(rows)
+        self.classes = context.scored_classes or self.classes_of(self.relabelled(train, rows), val)
         if val:
             self.val_name, is_needed = val[0].split, not is_scoring or context.scored_split == "train"
             train, val = self._given_splits(train if is_needed else [], val)
         else:
             self.val_name = "holdout"
             train, val = self._hold_out(train, rows)
+        train = self.relabelled(train)  # only now, so that new labels don't move the holdout
         if context.scored_split == "train":
             self.val_name, train, val = "train", [], train
         self.prepare(train + val)

@@ -2,16 +2,22 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from kdforge import UserError, digest, suggest
+from kdforge_plugins.tables.archives import unpacked
+from kdforge_plugins.tables.class_names import ClassNames, described
 from kdforge_plugins.tables.contents import joined_by, misread
 from kdforge_plugins.tables.dataset import RowDataset
+from kdforge_plugins.tables.more_labels import labels_by_id, suggestions_in
 from kdforge_plugins.tables.rows import Row, labels_of, some
 from kdforge_plugins.tables.split import ClassSplit
+from kdforge_plugins.tables.table_file import plain_name
 
 _MARK = r"\W+|[#<]?n/?a>?|nan|null|none|missing|unknown|total"
 
@@ -22,6 +28,10 @@ class ClassDataset(RowDataset):
 
     balance: Annotated[Literal["none", "sampling", "weights"], "how to even out skewed classes"] = "none"
     class_order: Annotated[tuple[str, ...], "every class, in the order to number them; unset: by name"] = ()
+    class_names: Annotated[
+        ClassNames | None, "the classes, for samples with no labels: a list, a table of descriptions, or a file"
+    ] = None
+    more_labels: Annotated[tuple[Path, ...] | Path, "tables from `kdforge suggest`, with labels filled in"] = ()
 
     def new_split(self, sources: list[Any], labels: np.ndarray, contents: str, training: bool) -> ClassSplit:
         raise NotImplementedError
@@ -29,6 +39,48 @@ class ClassDataset(RowDataset):
     def declared_classes(self) -> list[str]:
         """The order that the source itself gives its classes, if any. Called after `rows`."""
         return []
+
+    @cached_property
+    def _described(self) -> dict[str, list[str]]:
+        return described(self.class_names) if self.class_names else {}
+
+    def listed(self) -> list[Row]:
+        """A label takes the spelling of the class name that differs from it only in case, spaces and hyphens."""
+        rows, names = super().listed(), {plain_name(name): name for name in self._described}
+        for row in rows if names else ():
+            row.label = row.label and names.get(plain_name(row.label), row.label)
+        if any(self._described.values()):
+            self.facts = {**self.facts, "descriptions": self._described}
+        return rows
+
+    def id_of(self, source: Any) -> str:
+        """What `suggest` knows a sample by, wherever the data lies. It looks like no number to a spreadsheet."""
+        return f"id-{digest(source.name.removeprefix(self._root))[:16]}"
+
+    @cached_property
+    def _root(self) -> str:
+        path = getattr(self, "path", None) and unpacked(self.path)  # type: ignore[attr-defined]
+        return str(path if path.is_dir() else path.parent) if path else ""
+
+    @cached_property
+    def _more_labels(self) -> dict[str, tuple[str, str]]:
+        named = [self.more_labels] if isinstance(self.more_labels, Path) else self.more_labels
+        tables = list(dict.fromkeys([*suggestions_in(getattr(self, "path", None)), *named]))
+        labels = labels_by_id(tables if self.context.scored_classes is None else ())
+        if tables and self.context.scored_classes is None:
+            self.console.note(f"Taking {len(labels):,} labels from {some(table.name for table in tables)}.")
+        return labels
+
+    def relabelled(self, train: list[Row], listed: list[Row] | None = None) -> list[Row]:
+        if not (labels := self._more_labels):
+            return train
+        if listed is not None:
+            known = {self.id_of(row.source) for row in (*train, *listed)}
+            if lost := [place for key, (_, place) in labels.items() if key not in known]:
+                raise UserError(f"the data has no sample for {some(lost, 5)}. Was it renamed?", "more_labels")
+        spelled = {plain_name(name): name for name in (*labels_of(train), *self._described)}
+        given = {key: spelled.get(plain_name(label), label) for key, (label, _) in labels.items()}
+        return [replace(row, label=given.get(self.id_of(row.source), row.label)) for row in train]
 
     @property
     def classes_noun(self) -> str:
@@ -46,14 +98,15 @@ class ClassDataset(RowDataset):
 
     def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
         trained = labels_of(train) or labels_of(val)
-        declared = list(self.class_order) or self.declared_classes()
+        declared = list(self.class_order or self._described) or self.declared_classes()
         if len(set(declared)) < len(declared):
             raise UserError(f'names "{Counter(declared).most_common(1)[0][0]}" twice.', "class_order")
         are_numbers = not self.reads_plainly and all(re.fullmatch("-?[0-9]{1,18}", name) for name in trained)
         classes = declared or sorted(sorted(trained), key=int if are_numbers else str)
         if unknown := sorted((trained | labels_of(val)) - set(classes)):
             if declared:
-                raise UserError(f"leaves out {some(unknown)}.", "class_order")
+                key = "class_names" if self.class_names and not self.class_order else "class_order"
+                raise UserError(f"leaves out {some(unknown)}. {suggest(unknown[0], classes)}".strip(), key)
             hint = suggest(unknown[0], classes)
             raise UserError(f"validation has classes that training lacks: {some(unknown)}. {hint}".strip(), "path")
         if len(classes) == 1:

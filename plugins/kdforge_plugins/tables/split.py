@@ -22,6 +22,7 @@ class ClassSplit(Split):
 
     `values`, (N, classes), are several labels or numbers. They are given as the `truth`, and `labels` then only tell
     which rows have any. `scales` is each column's deviation, which losses get as the extra target "scale".
+    `pooled` marks the rows that came from a pool, and may belong to no class.
     """
 
     sources: Sequence[Any]
@@ -34,6 +35,7 @@ class ClassSplit(Split):
     keys: np.ndarray | None = field(default=None, kw_only=True)
     values: np.ndarray | None = field(default=None, kw_only=True)
     scales: np.ndarray | None = field(default=None, kw_only=True)
+    pooled: np.ndarray | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.labelled = self.labels >= 0
@@ -69,8 +71,30 @@ class ClassSplit(Split):
             labels=self.labels[rows],
             contents=digest(self.contents, rows.tobytes()),
             keys=None if self.keys is None else self.keys[rows],
+            pooled=None if self.pooled is None else self.pooled[rows],
             values=None if self.values is None else self.values[rows],
             sampling_weights=None if self.sampling_weights is None else self.sampling_weights[rows],
+        )
+
+    def with_pooled(self, sources: Sequence[Any], keys: bytes) -> Self:
+        """With these unlabelled samples after its own. `keys` are their contents' hashes, end to end."""
+
+        def longer(rows: np.ndarray | None, value: float) -> Any:
+            return (
+                None
+                if rows is None
+                else np.concatenate([rows, np.full((len(sources), *rows.shape[1:]), value, rows.dtype)])
+            )
+
+        return replace(
+            self,
+            sources=[*self.sources, *sources],
+            labels=longer(self.labels, -1),
+            contents=digest(self.contents, keys),
+            keys=None if self.keys is None else np.append(self.keys, np.frombuffer(keys, "S16")),
+            pooled=longer(np.zeros(len(self), bool), True),
+            values=longer(self.values, 0),
+            sampling_weights=longer(self.sampling_weights, 1),
         )
 
     def targets(self, rows: np.ndarray, view: int) -> Targets:

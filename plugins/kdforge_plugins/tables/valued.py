@@ -43,8 +43,13 @@ class ValuedDataset(ValueOptions, ClassDataset):
     def listed(self) -> list[Row]:
         if self.label_columns and not self.has_values:
             raise UserError('goes with `label_columns`: set it to "several" or "numbers".', "labels")
-        if self.has_values and self.balance != "none":
-            raise UserError("evens out classes, so it takes one class a sample.", "balance")
+        for_classes = {
+            "balance": self.balance != "none",
+            "class_names": self.class_names,
+            "more_labels": self.more_labels,
+        }
+        for key in (key for key, is_set in for_classes.items() if is_set and self.has_values):
+            raise UserError("takes one class a sample.", key)
         rows = super().listed()
         if self.has_values:
             self.facts = {**self.facts, "labels": self.labels, "label_columns": list(self.label_columns)}

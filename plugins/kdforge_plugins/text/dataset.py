@@ -169,12 +169,16 @@ class Texts(TextTable, ValuedDataset):
         table_file.rows.extend(enumerate(map(list, zip(*columns, strict=True))))
         return table_file
 
+    def id_of(self, source: Text) -> str:
+        """By the text, since rows move when a table is edited."""
+        return f"id-{source.content.hex()[:16]}"
+
     def declared_classes(self) -> list[str]:
         return self._names
 
     def classes_of(self, train: list[Row], val: list[Row]) -> list[str]:
         """A mark for a missing value, or a row of totals, must not pass for a class."""
-        if self.class_order or self._names or self.has_values:
+        if self.class_order or self.class_names or self._names or self.has_values:
             return super().classes_of(train, val)
         if not self.reads_plainly:
             refuse_scores_and_lists(train + val)

@@ -105,11 +105,11 @@ class TextClassification(Classifying):
         hardware: dict[str, Any],
         console: Console,
         *,
-        teacher: str = template.MODEL,
+        teacher: str = "",
         student: str = template.MODEL,
     ) -> str:
         if not data.classes:
-            raise UserError("the texts have no labels. Start from the `bert` recipe, whose teacher has classes.")
+            raise UserError("the texts have no labels. Name their classes with --classes.")
         return template.recipe_for(data, data_table, teacher, student)
 
     def defaults(self, context: DefaultsContext) -> dict[str, Any]:

@@ -20,7 +20,7 @@ STUDENTS = (
     "resnet18.a1_in1k",
 )
 _CONVNEXT, _DINOV2 = "convnext_tiny.fb_in22k", "vit_small_patch14_dinov2.lvd142m"
-_SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP = "google/siglip-base-patch16-224"
 
 
 def named(role: Literal["teacher", "student"], name: str, size: int | list[int] | None = None) -> Candidate:
@@ -68,9 +68,15 @@ def teachers(survey: Survey, on_gpu: bool, pinned: str = "") -> list[Candidate]:
     else:
         sized = [(_CONVNEXT, side) for side in sides]
         sized += [(_DINOV2, 112 if small else 14 * round(sides[0] / 14)), (IMAGENET_TEACHER, sides[0])]
-        sized += [(_SIGLIP, 224 if small else sides[0])] if importlib.util.find_spec("transformers") else []
+        sized += [(SIGLIP, 224 if small else sides[0])] if importlib.util.find_spec("transformers") else []
     options = {"adapt": "none"} if not survey.labelled else {"probe": "stages"} if small else {}
     return [named("teacher", *each).with_options(**options) for each in sized]
+
+
+def feature_models(survey: Survey, pinned: str = "") -> list[Candidate]:
+    """To spread labels by, in the order to try them. Few labels can't choose among them, and detail matters more."""
+    names, side = [pinned] if pinned else [_CONVNEXT, _DINOV2], 128 if survey.small else 224
+    return [named("teacher", name, size) for name in names for size in (side, None)]
 
 
 def student(survey: Survey, name: str, side: int) -> Candidate:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from kdforge import Console, DefaultsContext, ModelContext, UserError, build_model
-from kdforge_plugins.vision.classify import candidates, template
+from kdforge_plugins.vision.classify import candidates, scarce, template
 from kdforge_plugins.vision.classify.plan import Budget
 from kdforge_plugins.vision.classify.survey import Survey
 
@@ -15,18 +15,23 @@ Table = dict[str, Any]
 
 def default_tables(context: DefaultsContext) -> Table:
     survey, epochs = Survey.of(context.data), context.epochs
-    budget = Budget(survey.samples, survey.batch_size, context.hardware, survey.small)
-    tables = settings_of(survey, context, min(epochs, budget.views(0, epochs)))
+    budget, teacher = Budget.of(survey, context.hardware), context.models.get("teacher")
+    members, guide = scarce.members(survey, context.data, teacher) if isinstance(teacher, str) else ([], None)
+    tables = settings_of(survey, context, min(epochs, budget.views(0, epochs)), spreads=bool(members))
     for role, model in context.models.items():
-        options = (_teachers if role == "teacher" else _students)(model, survey, budget.on_gpu)
+        if role == "teacher" and members:
+            options = [scarce.spreading(member, guide).table for member in members]
+        else:
+            options = (_teachers if role == "teacher" else _students)(model, survey, budget.on_gpu)
         tables[role] = tables.get(role, {}) | _first_that_builds(role, options, context)
     return tables
 
 
-def settings_of(survey: Survey, context: DefaultsContext, views: int) -> Table:
-    tables = template.settings_for(survey, context.data, context.epochs, views, optional=bool(survey.labelled))
+def settings_of(survey: Survey, context: DefaultsContext, views: int, spreads: bool = False) -> Table:
+    auditions = bool(survey.labelled) and not spreads
+    tables = template.settings_for(survey, context.data, context.epochs, views, auditions, spreads)
     tables["train"]["eval_every"] = max(1, context.epochs // 5)
-    return tables | {"teacher": {"audition": template.audition_steps(survey) if survey.labelled else 0}}
+    return tables | {"teacher": {"audition": template.audition_steps(survey) if auditions else 0}}
 
 
 def _teachers(model: str | nn.Module, survey: Survey, on_gpu: bool) -> list[Table]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kdforge import Candidate, CandidateContext
 from kdforge_plugins.classify.kinds import LOSSES
-from kdforge_plugins.vision.classify import candidates, template
+from kdforge_plugins.vision.classify import candidates, scarce, template
 from kdforge_plugins.vision.classify.survey import Survey
 from kdforge_plugins.vision.images.split import ImageSplit
 
@@ -24,7 +24,11 @@ def for_images(context: CandidateContext) -> list[Candidate]:
     largest = candidates.teachers(survey, on_gpu=True)[:1]  # which a long search has time for, even on a CPU
     teachers = candidates.teachers(survey, context.hardware["device"] == "cuda")
     students = [candidates.student(survey, name, side) for name in candidates.STUDENTS for side in _sides(survey)]
-    return [*largest, *teachers, *students, *_methods(survey, context.data)]
+    teachers = [*largest, *teachers]
+    if survey.is_scarce:  # a guide's pass would take much of a search on a CPU
+        guide = scarce.members(survey, context.data)[1] if context.hardware["device"] == "cuda" else None
+        teachers = [scarce.spreading(teacher, guide) for teacher in teachers]
+    return [*teachers, *students, *_methods(survey, context.data)]
 
 
 def named(role: str, name: str, context: CandidateContext) -> list[Candidate]:

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from kdforge import Candidate, Console, Screen, Screened, Task, UserError
+from kdforge_plugins.classify.evidence import MOST_SAMPLES
+from kdforge_plugins.vision.classify import scarce
+from kdforge_plugins.vision.classify.survey import Survey
 
 _SCREENING_SECONDS, _TEACHER_SECONDS, _STUDENT_SECONDS = 75, 600, 780
+_LEAST_GUESSED = 2000
 _LEAST_VIEWS, _LEAST_EPOCHS, _MOST_EPOCHS = 2, 5, 100
 
 
@@ -31,10 +35,20 @@ class Budget:
     batch_size: int
     hardware: dict[str, Any]
     small: bool = False
+    most_views: int = 16
 
     @property
     def on_gpu(self) -> bool:
         return self.hardware["device"] == "cuda"
+
+    @classmethod
+    def of(cls, survey: Survey, hardware: dict[str, Any]) -> Budget:
+        """With scarce labels, the time for more views goes to guessing them."""
+        return cls(survey.samples, survey.batch_size, hardware, survey.small, 4 if survey.is_scarce else 16)
+
+    def guessed_samples(self, speed: float) -> int:
+        """How many a guide of this speed has time for."""
+        return max(_LEAST_GUESSED, int(min(self._passes(_TEACHER_SECONDS, speed), 1) * self.samples))
 
     def _passes(self, seconds: float, speed: float) -> float:
         # A GPU's run has workers that the timing lacks, and is quick enough anyway.
@@ -52,7 +66,7 @@ class Budget:
         return max(_LEAST_VIEWS, round(min(self._passes(_TEACHER_SECONDS, speed), self._wanted_views(epochs))))
 
     def _wanted_views(self, epochs: int) -> int:
-        return min(max(4, math.ceil(epochs / 4)), 16 if self.on_gpu else 10)
+        return min(max(4, math.ceil(epochs / 4)), 16 if self.on_gpu else min(10, self.most_views))
 
     def too_slow(self, teacher: Screened) -> bool:
         return self._passes(_TEACHER_SECONDS, teacher.speed) < 2 * _LEAST_VIEWS
@@ -91,6 +105,40 @@ def plan_for(
     passes = ((views, best.speed), (epochs, student_speed))
     seconds = sum(count * budget.samples / speed for count, speed in passes) if best.speed and student_speed else None
     return Plan(best.candidate, student, views, epochs, seconds)
+
+
+def plan_to_spread(
+    task: Task,
+    data: Any,
+    members: tuple[list[Candidate], Candidate | None],
+    students: list[Candidate],
+    pinned: set[str],
+    budget: Budget,
+    console: Console,
+) -> Plan:
+    """Takes the first teacher that loads. The guide must load if "guide" is pinned, or if there are no labels."""
+    (teachers, guide), guide_speed = members, 0.0
+    with Screen.open(task, data, [*students, *teachers], budget.hardware["precision"], console) as screen:
+        student, model = _first_available(students, screen, "student" in pinned)
+        student_speed, form = screen.student_speed(model) if model else 0.0, model and model.input_form
+        teacher, built = _first_available(teachers, screen, "teacher" in pinned)
+        speed = screen.teacher_speed(screen.build(teacher, form)) if built else 0.0
+        try:
+            guide_speed = screen.teacher_speed(screen.build(guide, form)) if guide else 0.0
+        except UserError as fault:
+            if "guide" in pinned or not data.train.labelled.any():
+                raise
+            guide = None
+            console.say(f"The classes' names are not used: {fault}")
+    epochs = budget.epochs(student_speed)
+    views, guessed = budget.views(speed, epochs), min(budget.guessed_samples(guide_speed or speed), MOST_SAMPLES)
+    by_name = f", with {guide.name}'s guesses from the classes' names" if guide else ""
+    console.say(f"With few labels or none, the teacher is {teacher.name} on labels spread among neighbours{by_name}.")
+    work = ((views + 1) * budget.samples, speed), (epochs * budget.samples, student_speed)
+    seconds = sum(count / each for count, each in work) if speed and student_speed else None
+    seconds = seconds and seconds + (min(guessed, budget.samples) / guide_speed if guide_speed else 0)
+    options = {"samples": guessed} if guessed < min(budget.samples, MOST_SAMPLES) else {}
+    return Plan(scarce.spreading(teacher, guide, **options), student, views, epochs, seconds)
 
 
 def _first_available(students: list[Candidate], screen: Screen, pinned: bool) -> tuple[Candidate, Any]:

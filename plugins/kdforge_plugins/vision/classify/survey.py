@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdforge_plugins.classify.kinds import kind_in
+from kdforge_plugins.classify.template import FEW_LABELS
 
 _MEASURED_IMAGES = 32
 _SKEW = 5  # the ratio of the largest class to the smallest at which sampling is evened out
@@ -17,7 +18,7 @@ _SMALL_SIDE = 96
 class Survey:
     """A typical training image's size, and the labelled samples in each class that has any.
 
-    With another `kind` of label, all the labelled samples count as one class.
+    With another `kind` of label, all the labelled samples count as one class. `samples` includes the `pooled`.
     """
 
     width: int
@@ -25,6 +26,8 @@ class Survey:
     samples: int
     counts: np.ndarray
     kind: str = "class"
+    classes: int = 0
+    pooled: int = 0
 
     @classmethod
     def of(cls, data: Any) -> Survey:
@@ -32,7 +35,8 @@ class Survey:
         sizes = [train.sources[row].image().size for row in range(min(len(train), _MEASURED_IMAGES))]
         width, height = (statistics.median_low(sides) for sides in zip(*sizes, strict=True))
         counts = np.bincount(train.labels[train.labelled], minlength=1)
-        return cls(width, height, len(train), counts[counts > 0], kind_in(data.facts))
+        samples = len(train) + data.pool_size
+        return cls(width, height, samples, counts[counts > 0], kind_in(data.facts), len(data.classes), data.pool_size)
 
     @property
     def small(self) -> bool:
@@ -43,8 +47,17 @@ class Survey:
         return int(self.counts.sum())
 
     @property
+    def is_mostly_unlabelled(self) -> bool:
+        return self.labelled < (self.samples - self.pooled) / 2
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether the classes have so few labels that the teacher gains from the other samples."""
+        return self.kind == "class" and self.is_mostly_unlabelled and self.labelled < FEW_LABELS * self.classes
+
+    @property
     def is_skewed(self) -> bool:
-        return bool(self.labelled and self.counts.max() >= _SKEW * self.counts.min())
+        return bool(self.labelled and not self.is_scarce and self.counts.max() >= _SKEW * self.counts.min())
 
     @property
     def batch_size(self) -> int:

@@ -1,13 +1,15 @@
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from kdforge import Reading, UserError
 from kdforge_plugins.tables.archives import is_archive, unpacked
+from kdforge_plugins.tables.class_names import described
 from kdforge_plugins.tables.dataset import RowDataset
 from kdforge_plugins.tables.layout import Level, Listing, layout_of, top_level_layout
-from kdforge_plugins.tables.rows import Row, some
+from kdforge_plugins.tables.rows import Row, labels_of, some
+from kdforge_plugins.tables.table_file import plain_name
 from kdforge_plugins.vision.datasets.files import images_under, in_common_formats
 from kdforge_plugins.vision.datasets.image_set import ImageDataset
 from kdforge_plugins.vision.datasets.survey import Survey, side_files
@@ -38,7 +40,14 @@ class InFolders(RowDataset):
             self.console.note(layout.level)
         if layout.unused:
             self.console.note(f"Not using {some(layout.unused)}: outside the splits.")
-        return [Row(source_at(path), label, split) for path, split, label in layout.places]
+        rows = [Row(source_at(path), label, split) for path, split, label in layout.places]
+        names, folders = getattr(self, "class_names", None), sorted(labels_of(rows))
+        if names and folders and set(map(plain_name, described(names))).isdisjoint(map(plain_name, folders)):
+            self.console.note(
+                f"No folder is named after a class, so the {self.noun} in {some(folders, 3)} have no label."
+            )
+            return [replace(row, label=None) for row in rows]
+        return rows
 
 
 ClassLevel = Annotated[
