@@ -27,10 +27,11 @@ class Evidence:
 
     @classmethod
     def of(cls, members: Sequence[Teacher], adaptation: Adaptation, most: int = MOST_SAMPLES) -> Evidence:
-        """On the whole samples, with no augmentation: all that are labelled first, and none from a pool."""
+        """On whole samples, and none from a pool. Labelled ones have first call on half of `most`."""
         train = adaptation.data.train
         queue = np.random.default_rng(0).permutation(own_rows(train))
-        rows = np.sort(queue[np.argsort(~train.labelled[queue], kind="stable")][:most])
+        is_first = train.labelled[queue] & (train.labelled[queue].cumsum() <= most // 2)
+        rows = np.sort(queue[np.lexsort([train.labelled[queue], ~is_first])][:most])
         read = partial(output_of, adaptation, train.subset(rows), np.arange(len(rows)))
         guesses = [read(member, "logits") for member in members if isinstance(member, ZeroShot)]
         spaces = [read(member, features_key(member)) for member in members]

@@ -21,7 +21,7 @@ def suggestions(teacher: Teacher, adaptation: Adaptation, count: int, named_by: 
     if not hasattr(data, "id_of"):
         raise UserError("can't take labels from a table, so `suggest` has no use for it.", "data")
     known = teacher.evidence if isinstance(teacher, Spreading) else Evidence.of([teacher], adaptation)
-    neighbours, classes = Neighbours(known.spaces), len(data.classes)
+    neighbours, classes = Neighbours(known.spaces), max(len(data.classes), 1)
     guesses = guessed(neighbours, known.labels, classes, known.by_name)
     chosen = most_informative(neighbours, guesses, known.labels, count)
     has_guesses = known.by_name is not None or bool((known.labels >= 0).any())

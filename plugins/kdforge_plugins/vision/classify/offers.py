@@ -26,7 +26,7 @@ def for_images(context: CandidateContext) -> list[Candidate]:
     students = [candidates.student(survey, name, side) for name in candidates.STUDENTS for side in _sides(survey)]
     teachers = [*largest, *teachers]
     if survey.is_scarce:  # a guide's pass would take much of a search on a CPU
-        guide = scarce.members(survey, context.data)[1] if context.hardware["device"] == "cuda" else None
+        guide = scarce.members(survey, context.data).guide if context.hardware["device"] == "cuda" else None
         teachers = [scarce.spreading(teacher, guide) for teacher in teachers]
     return [*teachers, *students, *_methods(survey, context.data)]
 

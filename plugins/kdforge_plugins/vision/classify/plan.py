@@ -36,6 +36,7 @@ class Budget:
     hardware: dict[str, Any]
     small: bool = False
     most_views: int = 16
+    pooled: int = 0
 
     @property
     def on_gpu(self) -> bool:
@@ -44,7 +45,8 @@ class Budget:
     @classmethod
     def of(cls, survey: Survey, hardware: dict[str, Any]) -> Budget:
         """With scarce labels, the time for more views goes to guessing them."""
-        return cls(survey.samples, survey.batch_size, hardware, survey.small, 4 if survey.is_scarce else 16)
+        most_views = 4 if survey.is_scarce else 16
+        return cls(survey.samples, survey.batch_size, hardware, survey.small, most_views, survey.pooled)
 
     def guessed_samples(self, speed: float) -> int:
         """How many a guide of this speed has time for."""
@@ -58,7 +60,7 @@ class Budget:
 
     def epochs(self, speed: float) -> int:
         steps = 6000 if self.on_gpu else 750 if self.small else 1500  # small images gain little from more
-        wanted = math.ceil(steps * self.batch_size / self.samples)
+        wanted = math.ceil(steps * self.batch_size / (self.samples - self.pooled))
         least = 2 * _LEAST_EPOCHS if self.on_gpu else _LEAST_EPOCHS
         return int(np.clip(min(wanted, self._passes(_STUDENT_SECONDS, speed)), least, _MOST_EPOCHS))
 
@@ -110,7 +112,7 @@ def plan_for(
 def plan_to_spread(
     task: Task,
     data: Any,
-    members: tuple[list[Candidate], Candidate | None],
+    members: scarce.Members,
     students: list[Candidate],
     pinned: set[str],
     budget: Budget,

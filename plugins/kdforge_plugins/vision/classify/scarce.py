@@ -4,7 +4,7 @@ import importlib.util
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kdforge import Candidate, UserError
 from kdforge_plugins.loading.hub import SAFELY, downloading, transformers
@@ -12,20 +12,24 @@ from kdforge_plugins.vision.classify import candidates
 from kdforge_plugins.vision.classify.survey import Survey
 
 
-def members(survey: Survey, data: Any, pinned: str = "") -> tuple[list[Candidate], Candidate | None]:
-    """The choices for the model that teaches, and its guide. There are none where spreading doesn't apply.
+class Members(NamedTuple):
+    """The choices for the model that teaches, and its guide. There are none where spreading doesn't apply."""
 
-    A pinned classifier may know the classes already, so it is kept as it is unless the user has named them.
-    """
+    teachers: list[Candidate]
+    guide: Candidate | None = None
+
+
+def members(survey: Survey, data: Any, pinned: str = "") -> Members:
+    """A pinned classifier may know the classes already, so it is kept as it is unless the user has named them."""
     is_guide = _is_image_text(pinned)
     is_named = bool(getattr(data, "class_names", None))
     if not (survey.is_scarce or is_guide) or (pinned and not is_guide and (not is_named or candidates.is_run(pinned))):
-        return [], None
+        return Members([])
     teachers = candidates.feature_models(survey, "" if is_guide else pinned)
     if not (is_guide or is_named or _can_guess_from(data.classes)) or "frames" in data.facts:
-        return teachers if survey.labelled else [], None
+        return Members(teachers if survey.labelled else [])
     guide = candidates.named("teacher", pinned if is_guide else candidates.SIGLIP)
-    return teachers, guide.with_options(use="image_text")
+    return Members(teachers, guide.with_options(use="image_text"))
 
 
 def spreading(teacher: Candidate, guide: Candidate | None, **options: Any) -> Candidate:

@@ -39,9 +39,10 @@ def recipe_for(
     usual = [candidates.student(survey, name, side) for name in candidates.STUDENTS]
     students = candidates.pinned_student(survey, student, [side]) if student else usual
     pinned = {role for role, name in (("teacher", teacher), ("student", student)) if name}
-    if spreads := (members := scarce.members(survey, data, teacher))[0]:
-        if members[1] and members[1].name == teacher:
-            pinned ^= {"teacher", "guide"}
+    members = scarce.members(survey, data, teacher)
+    if spreads := bool(members.teachers):
+        if members.guide and members.guide.name == teacher:
+            pinned = pinned - {"teacher"} | {"guide"}
         plan = plan_to_spread(task, data, members, students, pinned, budget, console)
     else:
         plan = plan_for(task, data, teachers, students, pinned, budget, console)
@@ -70,7 +71,7 @@ def recipe_for(
             *train_lines(survey, plan.epochs),
             f"eval_every = {max(1, plan.epochs // 5)}",
             "",
-            *loss_lines(survey, data, plan.views, optional=bool(auditions), spreads=bool(spreads)),
+            *loss_lines(survey, data, plan.views, optional=bool(auditions), spreads=spreads),
             *evaluator_lines(data),
             "",
         ]
