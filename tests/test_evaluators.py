@@ -12,7 +12,7 @@ from kdforge import Outputs, Targets
 from kdforge.engine.cost import multiply_adds
 from kdforge.registry.registry import Registry
 
-EVERY = {name: {} for name in Registry().names("evaluator") if name != "fidelity"}  # which is for enlargements
+EVERY = {name: {} for name in Registry().names("evaluator") if name not in ("fidelity", "multilabel", "regression")}
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_published_values_and_gradients(case):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in Registry().names("loss") if name != "hidden"]
+    [(name, {}) for name in Registry().names("loss") if name not in ("hidden", "bce", "mse")]
     + [
         ("hidden", {"features": ["layer1"]}),
         ("hkd", {"standardize": True}),

@@ -16,6 +16,7 @@ from helpers import ROOT, distance, log, recipe, supervised, weights
 from kdforge import UserError
 from kdforge.cli import main
 from kdforge.engine.checkpoints import Checkpoints
+from kdforge.registry.registry import Registry
 from kdforge.testing import check_loss
 
 
@@ -145,6 +146,12 @@ def test_two_plugins_that_claim_a_name_are_both_named(images, tmp_path, monkeypa
         kdforge.run(recipe(images))
     assert main(["list-plugins"]) == 2
     assert "claimed by both" in capsys.readouterr().err
+
+
+def test_a_recipes_own_loss_replaces_a_built_in_one_of_its_name():
+    Path("mine.py").write_text("import kdforge\nkdforge_losses = kdforge.hookimpl(lambda: {'mse': abs})")
+    assert Registry([Path("mine.py")]).find("loss", "mse").load() is abs
+    assert Registry().find("loss", "mse").package == "kdforge"
 
 
 def test_a_misspelt_hook_is_reported(images):

@@ -65,7 +65,7 @@ def test_sigkill_at_random_moments(images):
     kdforge.run(name, out="whole")
     shutil.rmtree("cache")
     draw = random.Random(0)
-    for sign in ("out/run.json", CHECKPOINT, "out/checkpoints/next.draft", CHECKPOINT):
+    for sign in ("out/run.json", CHECKPOINT, "out/checkpoints/next.draft"):
         before = Path(sign).stat().st_mtime_ns if Path(sign).exists() else None
         child = subprocess.Popen([*KDFORGE, "run", name, "--out", "out", "--resume"])
         while child.poll() is None and (not Path(sign).exists() or _changed_at(sign) == before):

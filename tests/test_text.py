@@ -226,7 +226,7 @@ def test_class_names_come_from_the_datasets_library():
         ("a.csv", "text,label\ngood,1\n,0\nbad,0\n", "a.csv, row 3: has no text"),
         ("a.csv", "text,label\ngood,1\nbad,0\nfilm,NA\n", "numbers, except 'NA'"),
         ("a.csv", "question,sentence,label\na,b,1\n", "could each be the text"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "is a list"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "labels are lists"),
         ("a.jsonl", '{"text": "a", "label": 1}\n[1]\n', "line 2 of .* is not one JSON object"),
     ],
 )

@@ -62,8 +62,12 @@ class Registry:
         self.broken: dict[str, str] = {}
         for point in entry_points(group="kdforge"):
             self._add(point.dist.name if point.dist else point.name, point.load)
+        installed = len(self.entries)
         for file in dict.fromkeys(files):
             self._add(str(file), partial(import_file, file))
+        # So that a loss that kdforge gains later can't break a recipe with its own of that name.
+        own = {("loss", entry.name, "kdforge") for entry in self.entries[installed:] if entry.kind == "loss"}
+        self.entries = [entry for entry in self.entries if (entry.kind, entry.name, entry.package) not in own]
         self.entries += [Entry("loss", name, "the caller", loss) for name, loss in current_offer().losses.items()]
 
     def _add(self, package: str, load: Callable[[], object]) -> None:

@@ -134,8 +134,8 @@ def kdforge_evaluators() -> dict[str, str]:
 def kdforge_tasks() -> dict[str, str]:
     return _lazy(
         classification="vision.classify.task:Classification",
-        multilabel="vision.classify.task:Multilabel",
-        regression="vision.classify.task:Regression",
+        image_multilabel="vision.classify.task:Multilabel",
+        image_regression="vision.classify.task:Regression",
         text_classification="text.task:TextClassification",
         text_multilabel="text.task:TextMultilabel",
         text_regression="text.task:TextRegression",

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array, diags_array
-from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 _NEIGHBOURS, _PASSED_ON, _ROUNDS = 10, 0.85, 30
@@ -25,6 +24,8 @@ class Neighbours:
     """Each sample's nearest others, by the mean of its cosines in some centred `spaces`."""
 
     def __init__(self, spaces: Sequence[Tensor]) -> None:
+        from sklearn.neighbors import NearestNeighbors
+
         self.points = F.normalize(torch.cat([F.normalize(each - each.mean(0)) for each in spaces], 1))
         count = len(self.points)
         gaps, nearest = NearestNeighbors().fit(self.points.numpy()).kneighbors(None, min(_NEIGHBOURS, count - 1))

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import precision_recall_curve
 from torch import Tensor
 
 from kdforge import Fitting, Outputs, Targets
@@ -34,6 +33,8 @@ class Thresholds(Fitting):
 
 def _best(logits: np.ndarray, has: np.ndarray) -> float:
     """Halfway to the next lower logit, so that no withheld sample lies on it."""
+    from sklearn.metrics import precision_recall_curve
+
     precision, recall, cuts = precision_recall_curve(has, logits)
     best = int((precision * recall / (precision + recall).clip(min=1e-12))[:-1].argmax())
     return float(cuts[max(best - 1, 0) : best + 1].mean())

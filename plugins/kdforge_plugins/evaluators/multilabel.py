@@ -1,5 +1,4 @@
 import numpy as np
-from sklearn.metrics import f1_score
 from torch import Tensor
 
 from kdforge import EvaluatorContext
@@ -25,13 +24,15 @@ class Multilabel(OnValues):
         labelled = ~labels[:, 0].isnan()
         if self._thresholds and (truth := labels[labelled].bool().cpu().numpy()).any():
             found = kept["student"][labelled].sigmoid().cpu().numpy() >= self._thresholds
-            metrics["student.micro_f1"] = f1_score(truth.ravel(), found.ravel())
+            metrics["student.micro_f1"] = f1_by_label(found.reshape(-1, 1), truth.reshape(-1, 1))[0]
             metrics["student.macro_f1"] = np.nanmean(f1_by_label(found, truth))
         return metrics
 
 
 def f1_by_label(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """NaN for a label that no sample has."""
+    from sklearn.metrics import f1_score
+
     spare = ((0, 0), (0, 1))  # or scikit-learn would take a lone label for two classes
     scores = f1_score(np.pad(truth, spare), np.pad(found, spare), average=None, zero_division=0)[:-1]
     return np.where(truth.any(0), scores, np.nan)

@@ -1,7 +1,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from sklearn.metrics import mean_absolute_error, r2_score
 from torch import Tensor
 
 from kdforge_plugins.evaluators.each_model import OnValues
@@ -22,6 +21,8 @@ class Regression(OnValues):
 
 def r2s(outputs: np.ndarray, values: np.ndarray) -> np.ndarray:
     """NaN for a column that doesn't vary."""
+    from sklearn.metrics import r2_score
+
     return _by_column(lambda true, given: r2_score(true, given) if np.ptp(true) else np.nan, outputs, values)
 
 
@@ -30,6 +31,8 @@ def mean_r2(outputs: np.ndarray, values: np.ndarray) -> float:
 
 
 def absolute_errors(outputs: np.ndarray, values: np.ndarray) -> np.ndarray:
+    from sklearn.metrics import mean_absolute_error
+
     return _by_column(mean_absolute_error, outputs, values)
 
 

@@ -12,7 +12,7 @@ from kdforge_plugins.vision.classify import candidates, scarce, template
 from kdforge_plugins.vision.classify.survey import Survey
 from kdforge_plugins.vision.images.split import ImageSplit
 
-_TASKS = ("classification", "clip_classification", "multilabel", "regression")
+_TASKS = ("classification", "clip_classification", "image_multilabel", "image_regression")
 _MOST_STEPS, _MOST_VIEWS = 10_000, 16
 
 

@@ -112,4 +112,4 @@ class ImageDataset(Pictured, ClassDataset):
 
 @dataclass(eq=False, kw_only=True)
 class ValuedImages(ValuedDataset, ImageDataset):
-    other_tasks = {"several": "multilabel", "numbers": "regression"}  # noqa: RUF012
+    other_tasks = {"several": "image_multilabel", "numbers": "image_regression"}  # noqa: RUF012

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
-from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 from kdforge_plugins.tables.files import files_under
@@ -25,6 +24,8 @@ def nearest(queries: Tensor, parts: Iterable[tuple[list[str], Callable[[], Tenso
 
     `parts` gives names with their embeddings. Only each query's nearest are kept from one part to the next.
     """
+    from sklearn.neighbors import NearestNeighbors
+
     centre, depth = queries.mean(0), _SPARE * -(-count // len(queries))
     directions = F.normalize(queries - centre).numpy()
     gaps, names = np.zeros((len(queries), 0), np.float32), np.zeros((len(queries), 0), object)
