@@ -45,7 +45,7 @@ def show(seconds: dict[str, float]) -> None:
 def distill(data: Path, scratch: Path) -> None:
     """Each from an empty cache. `run` gets the recipe that `distill` wrote for the names."""
     teacher, student = (timm.create_model(name, pretrained=True) for name in (TEACHER, STUDENT))
-    keys = {"teacher.size": 160, "teacher.audition": 0, "augment.views": 2}
+    keys = {"teacher.size": 160, "teacher.audition": 0, "teacher.allow_chance": True, "augment.views": 2}
     options = {"epochs": 4, "set": keys, "quiet": True}
 
     def afresh(work):

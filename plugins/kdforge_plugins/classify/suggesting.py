@@ -68,7 +68,7 @@ def most_informative(neighbours: Neighbours, guesses: Tensor, labels: Tensor, co
 
 def doubted(neighbours: Neighbours, labels: Tensor, classes: int, by_name: Tensor | None = None) -> dict[int, Tensor]:
     """The rows whose labels the other labels firmly contradict, with what those give them, the surest first."""
-    fold_of, doubts = labels.argsort(stable=True).argsort() % _FOLDS, {}
+    fold_of, doubts = labels.argsort(stable=True).argsort() % _FOLDS, dict[int, Tensor]()
     for held in ((fold_of == fold) & (labels >= 0) for fold in range(_FOLDS)):
         rest, rows = labels.masked_fill(held, -1), held.nonzero()[:, 0]
         odds = guessed(neighbours, rest, classes, by_name)[rows]
