@@ -23,6 +23,7 @@ from kdforge.workflows.fit_teacher import fit_teacher
 from kdforge_plugins.classify.guessing import Neighbours, guessed
 from kdforge_plugins.classify.suggesting import doubted, most_informative
 from kdforge_plugins.tables.class_names import described
+from kdforge_plugins.vision.classify.offers import for_images
 from kdforge_plugins.vision.datasets import pool
 from test_text import texts, write_model, write_table
 
@@ -151,7 +152,8 @@ def test_validation_labels_only_score(tmp_path, clip):
     ("name", "text"),
     [
         ("a.txt", "\ufeff# flowers\r\nrose: a red rose; a rosebud\r\n\r\n tulip \r\n"),
-        ("a.csv", "Class,Description,Another\nrose,a red rose,a rosebud\ntulip,,\n"),
+        ("a.csv", "Class,Description,Prompt\nrose,a red rose,a rosebud\ntulip,,\n"),
+        ("a.csv", "Flowers,,\nid,description,name\n1,a red rose,rose\n2,a rosebud,rose\n3,,tulip\n"),
         ("a.csv", "rose;a red rose\nrose;a rosebud\ntulip;\n"),
         ("a.json", json.dumps({"rose": ["a red rose", "a rosebud"], "tulip": []})),
     ],
@@ -307,3 +309,13 @@ def test_texts_go_from_names_to_a_student_and_to_suggestions(tmp_path, capsys):
     assert [row["text"][:2] for row in rows] == ["'="] * 3
     write_table("suggestions.csv", [(row | {"label": "good"}).values() for row in rows], rows[0])
     assert dataset("reviews.csv", class_names=["bad", "good"], more_labels="suggestions.csv").train.labelled.sum() == 3
+
+
+def test_init_and_search_spread_a_few_labels_by_themselves(tmp_path, capsys):
+    write_folders(tmp_path / "pets", {"red": 4, "blue": 4, "unlabelled": 60})
+    assert "names are not used" in output(capsys, "init", "pets")
+    tables = tomllib.loads(Path("pets.toml").read_text())
+    assert (tables["teacher"]["use"], len(tables["teacher"]["members"])) == ("spreading", 1)
+    assert tables["train"]["labelled_share"] == 0.15
+    context = kdforge.CandidateContext("classification", dataset("pets"), {"device": "cpu", "precision": "fp32"})
+    assert {each.table["use"] for each in for_images(context) if each.role == "teacher"} == {"spreading"}

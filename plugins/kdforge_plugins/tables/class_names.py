@@ -12,7 +12,8 @@ from kdforge_plugins.tables.table_file import plain_name, read_any, read_lines
 
 ClassNames = tuple[str, ...] | dict[str, tuple[str, ...] | str] | Path
 _MOST_CLASSES = 25_000
-_HEADERS = ("class", "classname", "name", "label", "category")
+_NAME_HEADERS = ("classname", "name", "class", "label", "category")
+_DESCRIPTION_HEADERS = ("description", "prompt", "synonym", "caption", "text")
 
 
 def described(names: ClassNames) -> dict[str, list[str]]:
@@ -44,9 +45,7 @@ def _in_file(path: Path) -> list[tuple[str, Sequence[str]]]:
     """JSON, a table whose rows are a name and its descriptions, or lines of `name: description; description`."""
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
         table = read_any(path, {".tsv": "\t"}.get(path.suffix.lower()), "utf-8-sig")
-        rows = [cells for _, cells in table.rows]
-        rows = rows if plain_name(table.header[0]) in _HEADERS else [table.header, *rows]
-        return [(name, descriptions) for name, *descriptions in rows]
+        return _in_table([table.header, *(cells for _, cells in table.rows)])
     lines = [line for _, (line,) in read_lines(path, "utf-8-sig", "").rows if not line.startswith("#")]
     if path.suffix.lower() == ".json":
         try:
@@ -56,3 +55,14 @@ def _in_file(path: Path) -> list[tuple[str, Sequence[str]]]:
     if len(lines) == 1:
         return _pairs(lines[0].split(","))
     return [(name, re.split("[;|]", rest)) for name, _, rest in (line.partition(":") for line in lines)]
+
+
+def _in_table(rows: list[list[str]]) -> list[tuple[str, Sequence[str]]]:
+    """With no header, each row is a name and its descriptions. A header may stand under a title."""
+    for number, row in enumerate(rows):
+        header = list(map(plain_name, row))
+        names = [header.index(name) for name in _NAME_HEADERS if name in header]
+        describing = [at for at, name in enumerate(header) if name.startswith(_DESCRIPTION_HEADERS)]
+        if names and (describing or not number):
+            return [(cells[names[0]], [cells[at] for at in describing]) for cells in rows[number + 1 :]]
+    return [(name, descriptions) for name, *descriptions in rows]

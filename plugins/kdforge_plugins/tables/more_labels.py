@@ -10,7 +10,7 @@ from kdforge_plugins.tables.table_file import plain_name, read_any
 
 def is_suggestions(path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(re.search(rb"label\W+guess\W+confidence\W+why\W+id", file.readline(200)))
+        return set(re.findall(rb"[a-z]+", file.readline(200).lower())) >= {b"label", b"guess", b"why", b"id"}
 
 
 def suggestions_in(folder: Path | None) -> list[Path]:
