@@ -46,6 +46,7 @@ def distill(data: Path, scratch: Path) -> None:
     """Each from an empty cache. `run` gets the recipe that `distill` wrote for the names."""
     teacher, student = (timm.create_model(name, pretrained=True) for name in (TEACHER, STUDENT))
     keys = {"teacher.size": 160, "teacher.audition": 0, "teacher.allow_chance": True, "augment.views": 2}
+    keys["train.batch_size"] = 64  # or the first, smaller run would choose another
     options = {"epochs": 4, "set": keys, "quiet": True}
 
     def afresh(work):
@@ -70,7 +71,7 @@ def distill(data: Path, scratch: Path) -> None:
             teacher, student, *sets, **options, out=out
         ),
     }
-    show(in_turns({name: afresh(work) for name, work in works.items()}, turns=1))
+    show(in_turns({name: afresh(work) for name, work in works.items()}, turns=2))
 
 
 def distiller(batch: int, side: int) -> None:
