@@ -78,6 +78,8 @@ def _strength_for(logits: Tensor, nearest: Tensor) -> float:
 
 def _balanced(logits: Tensor, strength: float) -> Tensor:
     """Shifted towards even classes by Sinkhorn's iterations, with the classes' totals held loosely."""
+    if not strength:
+        return logits
     odds, shift = logits.softmax(1), torch.zeros(logits.shape[1])
     for _ in range(50):
         totals = shift.exp() * (odds.T @ (odds @ shift.exp()).reciprocal())

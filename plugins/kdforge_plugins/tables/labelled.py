@@ -64,10 +64,12 @@ class ClassDataset(RowDataset):
 
     @cached_property
     def _more_labels(self) -> dict[str, tuple[str, str]]:
+        if self.context.scored_classes is not None:
+            return {}
         named = [self.more_labels] if isinstance(self.more_labels, Path) else self.more_labels
         tables = list(dict.fromkeys([*suggestions_in(getattr(self, "path", None)), *named]))
-        labels = labels_by_id(tables if self.context.scored_classes is None else ())
-        if tables and self.context.scored_classes is None:
+        labels = labels_by_id(tables)
+        if tables:
             self.console.note(f"Taking {len(labels):,} labels from {some(table.name for table in tables)}.")
         return labels
 
