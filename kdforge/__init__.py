@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from kdforge.api.task import Calibration as Calibration
     from kdforge.api.task import DefaultsContext as DefaultsContext
     from kdforge.api.task import Fitting as Fitting
+    from kdforge.api.task import Scorer as Scorer
     from kdforge.api.task import Task as Task
     from kdforge.api.teacher import Adaptation as Adaptation
     from kdforge.api.teacher import Teacher as Teacher
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from kdforge.workflows.calibrate import calibrate as calibrate
     from kdforge.workflows.compare import compare as compare
     from kdforge.workflows.distiller import Distiller as Distiller
+    from kdforge.workflows.embed import embed as embed
     from kdforge.workflows.export import export as export
     from kdforge.workflows.from_objects import Distilled as Distilled
     from kdforge.workflows.from_objects import distill as distill
@@ -87,7 +89,7 @@ _NAMES_BY_MODULE = {
     "api.options": ["grouped_options"],
     "api.outputs": ["LazyOutputs", "Outputs", "Targets"],
     "api.panel": ["Panel", "Picture", "Reporter"],
-    "api.task": ["Calibration", "DefaultsContext", "Fitting", "Task"],
+    "api.task": ["Calibration", "DefaultsContext", "Fitting", "Scorer", "Task"],
     "api.teacher": ["Teacher", "Adaptation"],
     "api.transform": ["TransformContext"],
     "artifacts.export.ranges": ["with_int8_range"],
@@ -107,6 +109,7 @@ _NAMES_BY_MODULE = {
     "workflows.calibrate": ["calibrate"],
     "workflows.compare": ["compare"],
     "workflows.distiller": ["Distiller"],
+    "workflows.embed": ["embed"],
     "workflows.export": ["export"],
     "workflows.from_objects": ["Distilled", "distill"],
     "workflows.predict": ["load"],

@@ -25,7 +25,7 @@ from kdforge.workflows import build
 ROOT = Path(__file__).parent.parent
 NETS = str(Path(__file__).with_name("nets.py"))
 KDFORGE = [sys.executable, "-m", "kdforge"]
-NOT_FOR_IMAGES = ("temporal_relation", "hidden", "l1", "l1_teacher", "bce", "mse")
+NOT_FOR_IMAGES = ("temporal_relation", "hidden", "l1", "l1_teacher", "bce", "mse", "align", "bank")
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 

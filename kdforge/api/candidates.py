@@ -1,6 +1,6 @@
 """What `kdforge search` chooses from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,11 +11,15 @@ Role = Literal["teacher", "student", "method"]
 
 @dataclass(frozen=True)
 class CandidateContext:
-    """`task` is the task's name, and `hardware` has the "device" and the "precision" that training will use."""
+    """`task` is the task's name, and `hardware` has the "device" and the "precision" that training will use.
+
+    `teachers` are those that the user named.
+    """
 
     task: str
     data: Dataset
     hardware: Mapping[str, Any]
+    teachers: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,10 @@ class Split(ABC):
         """
         return self.fingerprint, np.arange(len(self), dtype="<u8").repeat(2).view("S16")
 
+    def by_size(self, rows: np.ndarray, view: int) -> np.ndarray:
+        """The rows in an order in which neighbours make a cheap batch. The store is filled in it."""
+        return rows
+
     def for_device(self, rows: np.ndarray, view: int, specs: Sequence[Any]) -> Any:
         """Takes the place of `inputs` where the models are on a GPU, so that work can be left to `on_device`."""
         return self.inputs(rows, view, specs)

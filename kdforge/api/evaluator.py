@@ -39,6 +39,12 @@ class Evaluator(Observer):
     final_only: ClassVar[bool] = False
     """Measure only the saved student, and not every epoch."""
 
+    most_indexed = 0
+    """If set, a run's last evaluation first shows `index` up to so many training samples, unaugmented."""
+
+    def index(self, student: Outputs, teacher: Outputs, targets: Targets) -> None:
+        """As `update`, for training samples."""
+
     @abstractmethod
     def compute(self) -> dict[str, float]:
         """Metrics by name. "student.x" and "teacher.x" are shown side by side. Leave out what can't be measured."""

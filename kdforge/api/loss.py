@@ -1,7 +1,7 @@
 """What a loss may declare about itself, and what one with parameters is built from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -15,12 +15,16 @@ type Weight = float | Literal["auto"]
 
 @dataclass(frozen=True)
 class LossContext:
-    """Example outputs of both models, the number of training samples, and their labels (-1 for none) if known."""
+    """Example outputs of both models, the number of training samples, and their labels (-1 for none) if known.
+
+    `facts` are the data set's.
+    """
 
     student: Outputs
     teacher: Outputs
     samples: int
     labels: Tensor | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

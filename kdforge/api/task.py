@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kdforge.api.candidates import Candidate, CandidateContext, Role
 from kdforge.api.data import Dataset, Split
 from kdforge.api.evaluator import Evaluator, Observer
-from kdforge.api.models import Student
+from kdforge.api.models import ModelContext, Student
 from kdforge.api.outputs import Outputs, Targets
 from kdforge.api.panel import Panel, Reporter
 from kdforge.api.teacher import Adaptation, Teacher
@@ -48,6 +48,14 @@ class Fitting(Observer):
         """What it found, such as thresholds. They join the data set's facts, and are saved with the student."""
 
 
+class Scorer(Observer):
+    """For scores that depend on all the samples at once, or on the teacher's outputs."""
+
+    @abstractmethod
+    def of(self, role: str) -> np.ndarray | None:
+        """What `Task.scores` would have given for the "student" or the "teacher", without the samples that are NaN."""
+
+
 class Task:
     """A data set names its task. A subclass whose `__init__` takes an argument is given that data set's `facts`."""
 
@@ -56,6 +64,15 @@ class Task:
 
     evaluators: ClassVar[tuple[str, ...]] = ()
     """The evaluators of a recipe that names none."""
+
+    imitates: ClassVar[bool] = False
+    """The student is to stand in for the teacher, so `compare` and `search` need no labels.
+
+    Its `scorer` is then shown the teacher too, and with no labels the baseline is the student before any training.
+    """
+
+    named_by: ClassVar[str] = "path"
+    """The column of a prediction that says which sample it is."""
 
     predicts_from: ClassVar[tuple[str, ...]] = ()
     """The student's outputs that `predictions` reads."""
@@ -72,8 +89,11 @@ class Task:
     int8_operators: ClassVar[Sequence[str]] = ()
     """The ONNX operators that an int8 export quantises. Empty: all that can be."""
 
-    score: ClassVar[str] = "score"
+    score: str = "score"
     """The name of what `aggregate` gives. Higher is better. One of `evaluators` gives it as "student.NAME"."""
+
+    score_in_training: str = ""
+    """Its name on withheld training samples, where they can't be scored as the validation samples are."""
 
     score_scale: ClassVar[float] = 1.0
     score_unit: ClassVar[str] = ""
@@ -84,6 +104,10 @@ class Task:
 
         With an `aggregate` of your own, a sample may have a row of numbers, or a jagged list of such rows.
         """
+        return None
+
+    def scorer(self) -> Scorer | None:
+        """A new one, which takes the place of `scores`."""
         return None
 
     def aggregate(self, scores: np.ndarray) -> float:
@@ -108,6 +132,13 @@ class Task:
     def reporters(self, data: Dataset) -> list[Reporter]:
         """The sources of the report's own panels for this kind of job."""
         return []
+
+    def teacher_for(self, teacher: Teacher, context: ModelContext) -> Teacher:
+        """The teacher that a run takes, from the one that its recipe names."""
+        return teacher
+
+    def start(self, student: Student, teacher: Teacher | None, adaptation: Adaptation) -> None:
+        """Set a new student's weights from the data or the fitted teacher. Called in every process, before any step."""
 
     def review_teacher(self, teacher: Teacher, adaptation: Adaptation) -> list[Panel]:
         """The report's panels about the fitted teacher. It may add to the data's `findings`."""
@@ -180,6 +211,10 @@ class Task:
         """The items for `to_predict` that the command line's words stand for."""
         return arguments
 
+    def read_column(self, name: str) -> None:
+        """From now on, `samples_in` takes a table's samples from this column."""
+        raise UserError("this student's samples don't come from tables.", "column")
+
     def samples_in(self, items: Any) -> Iterable[Any]:
         """What `predict` was given, one or many, as items for `to_predict`.
 
@@ -194,6 +229,10 @@ class Task:
     def predictions(self, names: Sequence[str], outputs: Outputs, classes: list[str]) -> Iterable[dict[str, Any]]:
         """A row for each sample of a batch. To take `top_k` or `probabilities`, add keyword-only parameters."""
         raise NotImplementedError
+
+    def shortened(self, embeddings: Tensor, dimensions: int) -> Tensor:
+        """For `embed --dimensions`."""
+        raise UserError("this student was not trained for nested sizes.", "dimensions")
 
     def example_item(self) -> str:
         """For the model card: Python for something that `predict` takes. It may use `torch`."""

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kdforge.api.data import Dataset, Split
+from kdforge.api.data import Dataset, Facts, Split
 from kdforge.api.models import Model, Student
 from kdforge.api.outputs import Outputs
 from kdforge.runtime.console import Console
@@ -43,6 +44,9 @@ class Teacher:
 
     own_classes: Sequence[str] = ()
     """The classes of its logits, which the student learns when the data has no labels."""
+
+    own_facts: Facts = MappingProxyType({})
+    """What a student must know of it, such as an output's width. They join the data set's `facts`."""
 
     def __init__(self, *models: Model) -> None:
         self.models = list(models)

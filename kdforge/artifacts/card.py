@@ -42,7 +42,8 @@ def write_card(folder: Path, task: Task, result: dict[str, Any]) -> None:
 def _usage(task: Task) -> str:
     item = task.example_item()
     imports = "import kdforge" + "\nimport torch" * ("torch." in item)
-    return f'{imports}\n\nstudent = kdforge.load(".")' + f"\nprint(student.predict({item}))" * bool(item)
+    method = "embed" if task.predicts_from == ("embedding",) else "predict"
+    return f'{imports}\n\nstudent = kdforge.load(".")' + f"\nprint(student.{method}({item}))" * bool(item)
 
 
 def _name(result: dict[str, Any], role: str) -> str:

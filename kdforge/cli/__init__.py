@@ -75,12 +75,14 @@ def build_parser() -> argparse.ArgumentParser:
     init = command("init", "cli.init:main", "try models on your data and this machine, and write a recipe")
     init.add_argument("data", metavar="DATA", help="a folder or a file")
     init.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of [data] that it needs")
+    init.add_argument("--task", metavar="TASK", help="such as `embedding` (default: as the data suggests)")
     init.add_argument("--classes", metavar="NAMES", help='for data with few labels or none: "cat, dog", or a file')
     for role in ("teacher", "student"):
         init.add_argument(f"--{role}", metavar="MODEL", help="take this one: a model's name, or an earlier run")
 
     search = command("search", "workflows.search:search", "find and train the best small model within a budget")
     search.add_argument("data", metavar="DATA", nargs="?", help="a folder or a file, unless --set names a data set")
+    search.add_argument("--task", metavar="TASK", help="such as `embedding` (default: as the data suggests)")
     search.add_argument(
         "--latency", metavar="MS", type=float, help="most that one sample may take, in onnxruntime here"
     )
@@ -110,6 +112,13 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--top-k", metavar="N", type=int, default=0, help="add the N likeliest classes")
     predict.add_argument("--probabilities", action="store_true", help="add every class's probability")
     as_json(predict)
+
+    embed = command("embed", "cli.embed:main", "write a saved student's vectors for files and folders")
+    folder(embed, ", or an exported file")
+    embed.add_argument("paths", metavar="PATH", nargs="+", help="a file, a folder, or the sample itself")
+    embed.add_argument("--out", metavar="FILE", required=True, help="a new .npy or .parquet file")
+    embed.add_argument("--column", metavar="NAME", help="of a table, the one that holds the samples")
+    embed.add_argument("--dimensions", metavar="N", type=int, help="one of the nested sizes that it was trained for")
 
     evaluate = command("eval", "cli.evaluate:main", "score a finished run's student")
     folder(evaluate, ", or an exported file")

@@ -8,10 +8,12 @@ from kdforge.runtime.console import UnrepeatingConsole
 from kdforge.workflows.init import write_recipe
 
 
-def main(data: str, set: list[str], classes: str | None, teacher: str | None, student: str | None) -> None:
+def main(
+    data: str, set: list[str], classes: str | None, teacher: str | None, student: str | None, task: str | None
+) -> None:
     console = UnrepeatingConsole()
     named = {} if classes is None else {"data.class_names": _names_or_file(classes)}
-    target, layout = write_recipe(data, settings_of(set) | named, console, teacher, student)
+    target, layout = write_recipe(data, settings_of(set) | named, console, teacher, student, task)
     name = shlex.quote(str(target))
     console.say(f"Wrote {target}, for the {layout} layout.")
     console.say(

@@ -26,7 +26,7 @@ class Order:
 
     @property
     def steps(self) -> int:
-        return math.ceil(len(self.rows) / self.size)
+        return math.ceil(len(self.rows) / max(self.size, 1))
 
     def batches(self, epoch: int) -> np.ndarray:
         """(steps, size) rows."""

@@ -68,6 +68,10 @@ class Checkpoints:
     def exist(self) -> bool:
         return self._writing is not None or self._folder.exists()
 
+    def has_one(self) -> bool:
+        """A whole one, where `exist` also counts one that is being written."""
+        return self._path.exists()
+
     def load(self) -> tuple[dict[str, Any], Tensors]:
         """Both are empty if there is no checkpoint yet."""
         return self._hardware.on_main(self._read)

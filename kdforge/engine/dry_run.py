@@ -56,9 +56,10 @@ def build_objective(
     problems, required, losses, labels = Problems(), examples.nothing_required(), [], examples.labels()
     for term in stage.terms:
         with problems.under(term.part.key), examples.trying(term.part.factory, required) as (student, teacher):
-            if traits_of(term.part.factory).needs_labels and not examples.has_labels:
+            if traits_of(term.part.factory).needs_labels and stage.train.epochs and not examples.has_labels:
                 raise UserError("needs labels, but no training sample has one. Remove it, or label some samples.")
-            loss = instantiate(replace(term.part, key=""), LossContext(student, teacher, examples.samples, labels))
+            context = LossContext(student, teacher, examples.samples, labels, examples.facts)
+            loss = instantiate(replace(term.part, key=""), context)
             losses.append(loss.to(examples.device) if isinstance(loss, torch.nn.Module) else loss)
             if tries:
                 starts = {name: ramp.start for name, ramp in term.ramps.items()}

@@ -43,6 +43,7 @@ class Examples:
     def __init__(self, parts: Parts, split: Split) -> None:
         self._split, self.device, frozen = split, parts.hardware.device, parts.teacher.models
         self.samples, self.has_labels = len(split), bool(split.labelled.any())
+        self.facts = parts.data.facts
         self._student: Model = parts.student
         self._teacher = parts.teacher.plugin
         by_label = np.argsort(~split.labelled, kind="stable")
@@ -109,7 +110,7 @@ class GivenExamples(Examples):
 
     def __init__(self, student: Model, teacher: Model, inputs: Any, samples: int) -> None:
         self.device, self.samples, self.has_labels = tree_leaves(inputs)[0].device, samples, True
-        self._student, self._teacher = student, Teacher(teacher)
+        self._student, self._teacher, self.facts = student, Teacher(teacher), {}
         self._student_part = cache(partial(_student_part, student, inputs))
         self._model_parts = [cache(lambda key: _detached(_student_part(teacher, inputs, key)))]
         rows, answers = torch.arange(count_of(inputs), device=self.device), self._model_parts[0]("prediction")

@@ -20,10 +20,13 @@ _RESAMPLES, _MANY_SCORES = 1000, 100_000  # past that, a fifth of the resamples,
 
 class Scores(Observer):
     def __init__(self, task: Task) -> None:
-        self._task = task
+        self._task, self._scorer = task, task.scorer()
         self._batches: dict[str, list[Tensor]] = {"student": [], "teacher": []}
 
     def update(self, student: Outputs, teacher: Outputs, targets: Targets) -> None:
+        if self._scorer:
+            self._scorer.update(student, teacher, targets)
+            return
         for role, outputs in (("student", student), ("teacher", teacher)):
             if (scores := self._task.scores(outputs, targets)) is not None:
                 self._batches[role].append(self._one_each(scores.detach()) if _is_mean(self._task) else scores.detach())
@@ -36,6 +39,8 @@ class Scores(Observer):
 
     def of(self, role: str) -> np.ndarray | None:
         """Those of the samples that can be scored, or None if there are none."""
+        if self._scorer:
+            return self._scorer.of(role)
         scores = concatenated(self._batches[role] or [torch.zeros(0)]).cpu().double()
         if scores.is_nested:  # a sample with no entries still counts
             return scores.to_padded_tensor(math.nan).numpy()

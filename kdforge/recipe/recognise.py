@@ -1,6 +1,6 @@
 """Which data set reads a path: the one that explains what is there."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 from kdforge.recipe.options import options_of, validate
 from kdforge.recipe.source import Source
 from kdforge.registry.registry import Registry
-from kdforge.runtime.errors import UserError
+from kdforge.runtime.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from kdforge.api.data import Reading
 
 
 def recognise(
-    registry: Registry, path: Path, task: str | None, options: Mapping[str, Any], source: Source | None = None
+    registry: Registry, path: Path, tasks: Collection[str], options: Mapping[str, Any], source: Source | None = None
 ) -> str:
-    """Of the readings that fit best, the one that leaves nothing unexplained. `options` come from `source`."""
+    """Of the readings that fit best, the one that leaves nothing unexplained. `options` come from `source`.
+
+    It is for one of the `tasks`, if any are given.
+    """
     if not path.exists():
         raise UserError(f"{path} does not exist.", "path")
     datasets = _datasets(registry)
@@ -25,7 +28,7 @@ def recognise(
     readings = {
         name: each.reading(path, valid[name])
         for name, each in datasets.items()
-        if task in (None, each.task, each.task_with(valid[name]))
+        if not tasks or each.task in tasks or each.task_with(valid[name]) in tasks
     }
     if not (fit := max((reading.fit for reading in readings.values()), default=0)):
         raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")
@@ -37,6 +40,14 @@ def recognise(
         return options["use"]
     found = "can be read in more than one way" if explaining else "holds files that no data set can explain"
     raise UserError(f"{path} {found}. Choose here:{''.join(_line(name, best[name]) for name in best)}", "use")
+
+
+def tasks_named(registry: Registry, name: str) -> list[str]:
+    """That of this name, and those for each kind of sample, whose names end in it."""
+    known = list(dict.fromkeys(each.task for each in _datasets(registry).values()))
+    if found := [task for task in known if f"_{task}".endswith(f"_{name}")]:
+        return found
+    raise UserError(f'no data set is for "{name}". {suggest(name, known)}'.strip(), "--task")
 
 
 def recognise_object(registry: Registry, given: object) -> str:

@@ -1,7 +1,7 @@
 """Validates a recipe against the plugins that it names, and reports all its mistakes at once."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat
 
 from kdforge.api.loss import traits_of
 from kdforge.recipe.options import options_of, validate
-from kdforge.recipe.recognise import recognise
+from kdforge.recipe.recognise import recognise, tasks_named
 from kdforge.recipe.schema import Export, Head, Part, Ramp, Recipe, Stage, Table, Teaching, Term, Train, UpTo, Views
 from kdforge.recipe.source import Source, refuse_undecodable
 from kdforge.registry.registry import Registry
@@ -34,20 +34,22 @@ class Resolver:
     problems: Problems = field(default_factory=Problems)
     registry: Registry = field(init=False)
 
-    def recipe(self, data_path: str | os.PathLike[str] | None, scoring: bool = False) -> Recipe:
-        """A recipe for `scoring` names no student: that comes from elsewhere."""
+    def recipe(
+        self, data_path: str | os.PathLike[str] | None, scoring: bool = False, task: str | None = None
+    ) -> Recipe:
+        """A recipe for `scoring` names no student: that comes from elsewhere. `task` is as for `data`."""
         tables = self.source.tables
         with watching_imports() as plugin_code:
             head = self.head()
-        data = self.data(data_path)
-        task = self.task(data)
+        data = self.data(data_path, task)
+        job = self.task(data)
         views = self._values(Views, "augment", _pick(self._table(tables, "augment"), Views))
         teacher_table = self._table(tables, "teacher")
         teaching = self._values(Teaching, "teacher", _pick(teacher_table, Teaching))
         teacher = self.part("teacher", "teacher", teacher_table, taken=Teaching) if "teacher" in tables else None
         student: Any = None if scoring else self.part("student", "student", self._table(tables, "student"))
-        stages = self._stages(task.factory.baseline_loss if task else None)
-        default_evaluators = task.factory.evaluators if task else ()
+        stages = self._stages(job.factory.baseline_loss if job else None)
+        default_evaluators = job.factory.evaluators if job else ()
         evaluators = self._named("evaluator", "evaluator", tables.get("evaluator", {n: {} for n in default_evaluators}))
         export = None
         if "export" in tables and (values := self._values(Export, "export", self._table(tables, "export"))):
@@ -57,7 +59,7 @@ class Resolver:
         return Recipe(
             source=self.source.name,
             **head,
-            task=task,
+            task=job,
             data=data,
             views=views["views"],
             teacher=teacher,
@@ -85,7 +87,9 @@ class Resolver:
                 self.problems.add("plugins", f"{file} failed to load ({why}).")
         return head
 
-    def data(self, path: str | os.PathLike[str] | None) -> Any:
+    def data(self, path: str | os.PathLike[str] | None, task: str | None = None) -> Any:
+        """`task` is what the user asked for, which chooses among the data sets where the recipe names none."""
+        tasks = tasks_named(self.registry, task) if task else ()
         table = self.source.tables["data"] = self._table(self.source.tables, "data")
         if path is not None:
             refuse_undecodable(os.fspath(path))
@@ -94,7 +98,7 @@ class Resolver:
             "use" not in table or (path is not None and "data.use" not in self.source.overridden)
         ):
             with self.problems.under("data"):
-                self._follow_path(table)
+                self._follow_path(table, tasks)
             if "use" not in table:
                 return None
         factory = self._factory("dataset", "data", table)
@@ -113,11 +117,11 @@ class Resolver:
     def task(self, data: Any) -> Any:
         return data and self.part("task", "data", {"use": data.factory.task_with(data.options)})
 
-    def _follow_path(self, table: Table) -> None:
+    def _follow_path(self, table: Table, tasks: Collection[str]) -> None:
         """Switch to the data set that fits the path, and drop the options that only the old one had."""
         old: Any = self._factory("dataset", "data", table) if "use" in table else None
         path = self.source.locate("data.path", Path(table["path"]))
-        table["use"] = recognise(self.registry, path, old and old.task, table, self.source)
+        table["use"] = recognise(self.registry, path, [old.task] if old else tasks, table, self.source)
         if old:
             stale = options_of(old).keys() - options_of(self.registry.find("dataset", table["use"]).load()).keys()
             for key in (stale | set(old.located_by)) - {"path"}:

@@ -37,7 +37,7 @@ class Head:
 class Train:
     """How a stage trains."""
 
-    epochs: Annotated[int, Field(ge=1, le=1_000_000), "passes over the training samples"] = 10
+    epochs: Annotated[int, Field(ge=0, le=1_000_000), "passes over the training samples; 0: save it as it starts"] = 10
     max_steps: Annotated[PositiveInt | None, "end after this many steps, with the schedule fitted to them"] = None
     batch_size: Annotated[int, Field(ge=2), "the batch that every loss sees, whatever the hardware"] = 64
     labelled_share: Annotated[

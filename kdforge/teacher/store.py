@@ -148,7 +148,7 @@ class OutputCache:
         """The processes share each round. One on each machine writes all of it, as they need not share a disk."""
         hardware, specs = self.hardware, [self.frozen.model.input_form]
         write = partial(self._write, view, self.open(view), self.split.cache_keys(view)[1])
-        rounds = in_chunks(rows, self.frozen.block * hardware.world_size)
+        rounds = in_chunks(self.split.by_size(rows, view), self.frozen.block * hardware.world_size)
         round_bytes = self.view_bytes / len(self.split) * self.frozen.block * hardware.world_size
         at_once = int(np.clip(_SHARD_BYTES // max(round_bytes, 1), 1, _SHARD_ROUNDS))
         loaded = loader.load([Request(hardware.share_of(each)[0], view, specs) for each in rounds])

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from kdforge.api.data import Split
 from kdforge.api.task import Task
 from kdforge.artifacts.trained import students_named_in
 from kdforge.engine.plan import Plan
 from kdforge.recipe.load import supervised_term
-from kdforge.recipe.schema import Stage, Table, Term
+from kdforge.recipe.schema import Stage, Table, Term, Train
 
 _MOST_RATES = 5
 
@@ -24,8 +25,16 @@ def baseline_tables(plan: Plan, task: Task) -> list[Table]:
     return [tables | {"augment": augment} for augment in task.baseline_augmentations(tables["augment"])]
 
 
+def is_untrained(task: Task, split: Split) -> bool:
+    """Whether the baseline is the student as it starts, since there are no labels to train it on."""
+    return task.imitates and not split.labelled.any()
+
+
 def _stage_alone(plan: Plan, task: Task, stage: Stage) -> Stage:
-    alone = with_terms(plan, stage, [supervised_term(plan.recipe, task.baseline_options())])
+    terms = [supervised_term(plan.recipe, task.baseline_options())]
+    if is_untrained(task, plan.split):
+        return Stage(Train(epochs=0, batch_size=stage.train.batch_size, micro_batch=stage.train.micro_batch), terms)
+    alone = with_terms(plan, stage, terms)
     select = stage.train.select and f"student.{task.score}"
     return replace(alone, train=replace(alone.train, select=select, patience=None))
 
@@ -33,6 +42,8 @@ def _stage_alone(plan: Plan, task: Task, stage: Stage) -> Stage:
 def with_terms(plan: Plan, stage: Stage, terms: list[Term], steps: int | None = None) -> Stage:
     """Its epochs may pass over the labelled samples only, so whatever counts them is scaled to the same steps."""
     changed, settings, own = replace(stage, terms=terms), stage.train, plan.schedule(stage)
+    if not own.steps:
+        return changed
     steps, per_epoch = min(steps or own.steps, own.steps), plan.schedule(changed).order.steps
     scale = own.order.steps / per_epoch * steps / own.steps
     train = replace(

@@ -122,14 +122,18 @@ def _models(
         hardware.seed("teacher")  # not the run's seed: runs with other seeds share the teacher's store
         teacher = recipe.teacher and recipe.teacher.build(replace(context, student_form=student and student.input_form))
     problems.raise_any()
-    if teacher and teacher.own_classes and not data.classes:
-        data.classes = list(teacher.own_classes)
-        console.note(f"The data has no labels, so the student learns the teacher's {len(data.classes):,} classes.")
-        hardware.seed(recipe.seed, "student")
-        student = recipe.student.build(replace(context, classes=data.classes))
-    _name_the_nameless([student], recipe.student.use)
     if teacher and recipe.teacher:
         _name_the_nameless(teacher.models, recipe.teacher.use)
+        with under("teacher"):
+            teacher = recipe.task.build(data.facts).teacher_for(teacher, context)
+    if takes_classes := teacher and teacher.own_classes and not data.classes:
+        data.classes = list(teacher.own_classes)
+        console.note(f"The data has no labels, so the student learns the teacher's {len(data.classes):,} classes.")
+    if takes_classes or (teacher and teacher.own_facts):
+        data.facts = {**data.facts, **teacher.own_facts}
+        hardware.seed(recipe.seed, "student")
+        student = recipe.student.build(replace(context, classes=data.classes, facts=data.facts))
+    _name_the_nameless([student], recipe.student.use)
     return student, teacher
 
 

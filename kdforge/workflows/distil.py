@@ -34,6 +34,8 @@ def distil(parts: Parts, plan: Plan, provenance: Provenance, folder: RunFolder, 
     fitting, teacher = fit_teacher(parts, plan, provenance.inherited), parts.teacher.plugin
     reviews = parts.task.review_teacher(teacher, fitting) if teacher else []
     plan, audition = auditioned(parts, plan, provenance, folder)
+    if not parts.hardware.on_main(folder.checkpoints.has_one):
+        parts.task.start(parts.student, teacher, fitting)
     recipe, student, adapted = plan.recipe, parts.student, time.monotonic()
 
     position = train(parts, plan, folder.checkpoints, transform=partial(apply_transforms, recipe, parts))

@@ -134,6 +134,6 @@ def is_own_validation(data: Dataset, record: dict[str, Any]) -> bool:
 def _data_table(about: dict[str, Any], path: Path) -> dict[str, Any]:
     """For an exported file on its own: a data set of its task, with those of its facts that are options."""
     registry = Registry()
-    use = recognise(registry, expanded(path), about["task"], about["facts"])
+    use = recognise(registry, expanded(path), [about["task"]], about["facts"])
     options = options_of(registry.find("dataset", use).load())
     return {"use": use} | {name: fact for name, fact in about["facts"].items() if name in options}

@@ -21,13 +21,18 @@ from kdforge.workflows.fixes import with_fixes
 
 
 def write_recipe(
-    data: PathLike, overrides: Overrides, console: Console, teacher: str | None, student: str | None
+    data: PathLike,
+    overrides: Overrides,
+    console: Console,
+    teacher: str | None,
+    student: str | None,
+    job: str | None = None,
 ) -> tuple[Path, str]:
     """Into a new file here. Returns that, and the name of the data set that reads the data."""
     path = expanded(data)
     refuse_undecodable(str(path.absolute()))
     pinned = {role: name for role, name in (("teacher", teacher), ("student", student)) if name}
-    task, dataset, table = with_fixes(partial(_open, path, pinned, console), overrides, console)
+    task, dataset, table = with_fixes(partial(_open, path, pinned, job, console), overrides, console)
     hardware = Hardware("auto").describe()
     text = task.template(dataset, tomli_w.dumps(table), hardware, console, **pinned)
 
@@ -43,7 +48,9 @@ def write_recipe(
     return target, table["use"]
 
 
-def _open(path: Path, pinned: Collection[str], console: Console, overrides: Overrides) -> tuple[Task, Dataset, Table]:
+def _open(
+    path: Path, pinned: Collection[str], job: str | None, console: Console, overrides: Overrides
+) -> tuple[Task, Dataset, Table]:
     resolver = Resolver(read_source({}, overrides))
     resolver.head()
     for key in resolver.source.overridden:
@@ -51,7 +58,7 @@ def _open(path: Path, pinned: Collection[str], console: Console, overrides: Over
             resolver.problems.add(
                 key, "`init` takes only keys of [data]. Edit the others in the recipe that it writes."
             )
-    part = resolver.data(path)
+    part = resolver.data(path, job)
     task = resolver.task(part)
     for role in set(pinned) - options_of(task.factory.template).keys() if task else ():
         resolver.problems.add(f"--{role}", f'the task "{task.use}" doesn\'t take it. Edit the recipe instead.')

@@ -54,12 +54,17 @@ class Predictor:
 
     def embed(self, items: Any) -> Tensor:
         """(samples, width), in the order that `predict` gives."""
-        embeddings = [outputs.embedding for _, outputs in self._outputs(items, ["embedding"])]
-        if not embeddings:
+        return torch.cat([embeddings for _, embeddings in self.embeddings(items)])
+
+    def embeddings(self, items: Any) -> Iterator[tuple[list[str], Tensor]]:
+        """The same a batch at a time, with the samples' names."""
+        names = None
+        for names, outputs in self._outputs(items, ["embedding"]):
+            if outputs.embedding is None:
+                raise UserError(f"this student gives no embedding. {self.student.why_missing('embedding')}".strip())
+            yield names, outputs.embedding.cpu()
+        if names is None:
             raise UserError("there are no samples to embed.")
-        if embeddings[0] is None:
-            raise UserError(f"this student gives no embedding. {self.student.why_missing('embedding')}".strip())
-        return torch.cat(embeddings).cpu()
 
     def _outputs(self, items: Any, wanted: Sequence[str]) -> Iterator[tuple[list[str], Outputs]]:
         """After a bad sample the others are only read, so that all the bad ones are named."""

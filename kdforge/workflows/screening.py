@@ -4,7 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -85,6 +85,14 @@ class Screen:
     def build(self, candidate: Candidate, student_form: Any = None) -> Any:
         context = replace(self._context, student_form=student_form)
         return build_model(candidate.role, candidate.table, context, self._plugins)
+
+    def aim_at(self, variants: Sequence[Candidate]) -> None:
+        """From now on, students are built for this teacher: the first of its variants that loads."""
+        for candidate in variants:
+            with suppress(*[UserError] * (candidate is not variants[-1])):
+                teacher = self._task.teacher_for(self.build(candidate), self._context)
+                self._context = replace(self._context, facts={**self._context.facts, **teacher.own_facts})
+                return
 
     def teachers(
         self,

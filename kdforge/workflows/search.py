@@ -33,7 +33,7 @@ from kdforge.workflows.build import open_data
 from kdforge.workflows.failures import explained, resumable
 from kdforge.workflows.fixes import with_fixes
 from kdforge.workflows.screening import Screen
-from kdforge.workflows.searching.field import Field, field_of
+from kdforge.workflows.searching.field import Field, field_of, scored_against
 from kdforge.workflows.searching.final import BEST, keep_best_so_far, train_winner
 from kdforge.workflows.searching.journal import Journal
 from kdforge.workflows.searching.offers import Offers, offers_for
@@ -49,6 +49,7 @@ _LEAST_LABELLED = 10
 def search(
     data: PathLike | None = None,
     *,
+    task: str | None = None,
     latency: float | None = None,
     size: float | None = None,
     threads: int | None = None,
@@ -67,7 +68,7 @@ def search(
     keys: dict[str, Any] = {"latency": latency, "size": size, "threads": threads, "int8": int8, "minutes": minutes}
     for role, names in (("teacher", teacher), ("student", student)):
         keys[role] = [names] if isinstance(names, str) else list(names)
-    return continue_search({"request": keys, "tables": {}}, out, data, set, quiet)
+    return continue_search({"request": keys, "tables": {}, "task": task}, out, data, set, quiet)
 
 
 def continue_search(
@@ -83,7 +84,7 @@ def continue_search(
     provenance = Provenance()
 
     def opened(settings: Overrides) -> tuple[Table, Recipe, Dataset]:
-        tables, recipe = shared_tables(record["tables"], data, settings)
+        tables, recipe = shared_tables(record["tables"], data, settings, record.get("task"))
         return tables, recipe, _labelled_data(recipe, provenance, console)
 
     with ExitStack() as stack:
@@ -91,7 +92,9 @@ def continue_search(
         tables, recipe, dataset = with_fixes(opened, overrides, console)
         hardware = Hardware(recipe.stages[0].train.precision, workers=0)
         task = recipe.task.build(dataset.facts)
-        context = CandidateContext(recipe.task.use, dataset, hardware.describe())
+        context = CandidateContext(
+            recipe.task.use, dataset, hardware.describe(), [name.removeprefix("+") for name in request.teacher]
+        )
         offers = offers_for(request, task, context, Registry(recipe.plugins))
         if earlier := _earlier_runs(offers):  # what they trained on decides the holdout, for every recipe alike
             tables["trained_before"] = list(dict.fromkeys([*tables["trained_before"], *earlier]))
@@ -110,7 +113,7 @@ def continue_search(
             setting = Setting(request, tables, recipe, task, dataset, hardware, journal, console)
             with explained():
                 field = journal.once("field", Field, lambda: field_of(setting, offers, screen))
-            with resumable(path), explained():
+            with resumable(path), explained(), scored_against(setting, field):
                 result = {"format": FORMAT} | _race_and_train(setting, field, provenance, quiet).record()
                 folder.write("result.json", result)
     _show(result, path, console)
@@ -156,7 +159,8 @@ def _gain(setting: Setting, race: Race, provenance: Provenance) -> Difference | 
 
 def _labelled_data(recipe: Recipe, provenance: Provenance, console: Console) -> Dataset:
     data, _ = open_data(recipe, provenance, console, FORMAT)
-    if data.train.labelled.sum() < _LEAST_LABELLED or data.val.labelled.sum() < 2:
+    lacks_labels = data.train.labelled.sum() < _LEAST_LABELLED or data.val.labelled.sum() < 2
+    if lacks_labels and not recipe.task.build(data.facts).imitates:
         need = f"a search needs {_LEAST_LABELLED} or more labelled training samples to choose by, and some to score on"
         raise UserError(f"{need}. With none, use `kdforge init --classes`.", "data")
     return data

@@ -22,6 +22,9 @@ def kdforge_datasets() -> dict[str, str]:
         sample="sample:Sample",
     ) | _lazy(
         text="text.dataset:Texts",
+        corpus="text.embed.corpus:Corpus",
+        gallery="vision.embed.gallery:Gallery",
+        gallery_table="vision.embed.gallery:GalleryTable",
         photographs="vision.super_resolution.dataset:Photographs",
         clips="vision.clips.dataset:Clips",
         given_images="memory.datasets:GivenImages",
@@ -47,6 +50,8 @@ def kdforge_teachers() -> dict[str, str]:
         ensemble="classify.ensemble:Ensemble",
         spreading="classify.spreading:Spreading",
         transformers_text="text.family:text_teacher",
+        sentence_transformers="text.embed.family:sentence_teacher",
+        vectors="embed.vectors:vectors_teacher",
         zero_shot_text="text.zero_shot:zero_shot_text_teacher",
         edsr="vision.super_resolution.models:edsr_teacher",
         custom_enlarger="vision.super_resolution.models:own_teacher",
@@ -68,6 +73,8 @@ def kdforge_students() -> dict[str, str]:
         run="earlier_run:run_student",
     ) | _lazy(
         transformers_text="text.family:text_student",
+        sentence_transformers="text.embed.family:sentence_student",
+        static="text.embed.static:static_student",
         edsr="vision.super_resolution.models:edsr_student",
         custom_enlarger="vision.super_resolution.models:own_student",
         module="memory.models:module_student",
@@ -102,6 +109,9 @@ def kdforge_losses() -> dict[str, str]:
         review="review:Review",
         crd="crd:Crd",
         hidden="hidden:Hidden",
+        align="align:Align",
+        bank="bank:Bank",
+        cosine_softmax="cosine_softmax:CosineSoftmax",
         l1="l1:l1",
         l1_teacher="l1:l1_teacher",
         bce="bce:bce",
@@ -121,6 +131,8 @@ def kdforge_evaluators() -> dict[str, str]:
         calibration="calibration:Calibration",
         knn="knn:Knn",
         retrieval="retrieval:Retrieval",
+        neighbours="neighbours:Neighbours",
+        index="index:Index",
         relation="relation:Relation",
         cka="cka:Cka",
         rkd="rkd:Rkd",
@@ -142,6 +154,8 @@ def kdforge_tasks() -> dict[str, str]:
         tensor_classification="memory.tasks:TensorClassification",
         tensor_multilabel="memory.tasks:TensorMultilabel",
         tensor_regression="memory.tasks:TensorRegression",
+        image_embedding="vision.embed.task:ImageEmbedding",
+        text_embedding="text.embed.task:TextEmbedding",
         super_resolution="vision.super_resolution.task:SuperResolution",
         clip_classification="vision.clips.task:ClipClassification",
     )
@@ -154,7 +168,12 @@ def kdforge_transforms() -> dict[str, str]:
 
 @hookimpl
 def kdforge_candidates() -> dict[str, str]:
-    return _lazy(image_classifiers="vision.classify.offers:for_images", text_classifiers="text.offers:for_texts")
+    return _lazy(
+        image_classifiers="vision.classify.offers:for_images",
+        text_classifiers="text.offers:for_texts",
+        image_encoders="vision.embed.template:for_images",
+        text_encoders="text.embed.template:for_texts",
+    )
 
 
 @hookimpl

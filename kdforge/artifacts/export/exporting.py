@@ -111,7 +111,7 @@ class Exporter:
             "classes": self.data.classes,
             "facts": {**self.data.facts, **facts_of(student)},
             "preprocessing": plain(student.input_form),
-            "outputs": outputs + ["embedding"] * (settings.embedding or not outputs),
+            "outputs": list(dict.fromkeys(outputs + ["embedding"] * (settings.embedding or not outputs))),
             "raw": settings.raw,
             "parameters": student.parameter_count(),
         }

@@ -26,7 +26,7 @@ from kdforge.runtime.errors import Diverged, UserError
 from kdforge.runtime.files import digest
 from kdforge.runtime.records import read_json
 from kdforge.workflows.audition import optional_terms
-from kdforge.workflows.baseline import baseline_tables, best_factor, trains_of, with_rates
+from kdforge.workflows.baseline import baseline_tables, best_factor, is_untrained, trains_of, with_rates
 from kdforge.workflows.comparison.outcome import Baseline, Entry, Trial, Tried
 from kdforge.workflows.fit_teacher import fit_teacher
 from kdforge.workflows.start import Result, start
@@ -51,6 +51,8 @@ class Experiment:
 
     def check(self, has_rival: bool) -> None:
         data, scores = self.parts.data, Scores(self.parts.task)
+        if self.parts.task.imitates and self.parts.teacher:
+            return
         if data.val.labelled.sum() < 2:
             raise UserError("a comparison needs labels to score the students by, and validation has none.", "data")
         if data.train.labelled.sum() < 2 and (self.tunes or not has_rival):
@@ -90,7 +92,11 @@ class Experiment:
 
     def baseline(self, name: str, folder: Path) -> Baseline:
         """The first seed picks the rate, and then the augmentation. The other seeds repeat that choice."""
-        tables, setting, tried = self._best_setting(baseline_tables(self.plan, self.parts.task), name, folder)
+        variants = baseline_tables(self.plan, self.parts.task)
+        if is_untrained(self.parts.task, self.plan.split):  # which no seed changes
+            trial = self._trial(variants[0], 0, folder / "untrained", f"{name}, before any training")
+            return Baseline(name, "untrained", {}, [trial] * self.seeds)
+        tables, setting, tried = self._best_setting(variants, name, folder)
         places = (_place(folder, setting, f"seed {seed}") for seed in range(self.seeds))
         trials = [self._trial(tables, seed, place, f"{name}, {setting}") for seed, place in enumerate(places)]
         return Baseline(name, setting, tried, trials)
@@ -176,7 +182,8 @@ class Experiment:
         scores, reporters = Scores(parts.task), reporters_of(self.plan.recipe, parts.task, parts.data)
         metrics = Evaluation(parts, self.plan)(final=True, observers=[scores, *reporters])
         student = scores.of("student")
-        assert student is not None, "`check` has seen to that"
+        if student is None:
+            raise UserError("the validation samples are too few to score the students by.", "data")
         return Trial(folder, record, metrics, student, scores.of("teacher"), reporters)
 
 

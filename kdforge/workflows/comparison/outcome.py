@@ -163,8 +163,9 @@ def verdict(task: Task, entries: list[Entry]) -> str:
     gain, rival = best.gain, best.baseline.name if best.baseline.is_recipe else ""
     lead, what = (None, "The change") if rival else (best.lead, "Distillation")
     size = f"{shown(task, abs(gain.mean))} {task.score_unit}".rstrip()
+    alone = "the student alone" if best.baseline.trials[0].record.get("steps", 1) else "the student before distillation"
     side = "above" if gain.mean >= 0 else "below"
-    figures = f"{best.name} is {size} {side} {rival or 'the student alone'} (95% interval {interval(task, gain)})"
+    figures = f"{best.name} is {size} {side} {rival or alone} (95% interval {interval(task, gain)})"
     if len(best.trials) == 1:
         advice = f" The teacher is no better than the student alone: {best.advice}." if lead and lead.mean <= 0 else ""
         return f"With one seed, {figures}. That leaves out training's own noise: a verdict needs more seeds.{advice}"

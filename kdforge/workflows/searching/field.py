@@ -1,7 +1,8 @@
 """Who takes part: the students that meet the budget, and the one teacher that they share."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,10 @@ class Field:
 
 def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
     journal = setting.journal
+    if setting.task.imitates:
+        if len({each.name for each in offers.teachers}) != 1:
+            raise UserError("name the one model that the student is to stand in for.", "--teacher")
+        screen.aim_at(offers.teachers)
     setting.announce("Timing the students")
     timing = StudentTiming(setting.request, screen, setting.exporter, setting.console)
     entrants = timing.entrants(offers.students, lambda: journal.spent < _TIMING_SHARE * journal.total)
@@ -54,9 +59,25 @@ def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
         raise UserError(fault, "--minutes")
     setting.announce("Screening the teachers")
     teachers, best, most = _teachers(setting, offers, screen, entrants[0], reserve + RACE_SHARE * journal.total)
+    if setting.task.imitates and not best:
+        raise UserError(f"is too few to run {offers.teachers[0].name} on this data. Give more.", "--minutes")
     models = [*(each.student for each in timing.timed), *(row.candidate for row in teachers if row.speed)]
     licences = {each.name: licence_of(each.hub) for each in models}
     return Field(entrants, timing.timed, timing.skipped, teachers, screen.samples, best, most, offers.methods, licences)
+
+
+@contextmanager
+def scored_against(setting: Setting, field: Field) -> Iterator[None]:
+    """Keeps the teacher at hand, for a task whose scores read it."""
+    if not (setting.task.imitates and field.teacher):
+        yield
+        return
+    recipe = load_recipe(setting.tables_of(field.entrants[0].student, field.methods[0], field.teacher.candidate))
+    with built(recipe, setting.hardware, Console(quiet=True), pools=False) as (parts, _, _):
+        for model in parts.teacher.models:
+            model.finalise()
+        setting.teacher = parts.teacher
+        yield
 
 
 def _teachers(

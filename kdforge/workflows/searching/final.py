@@ -38,7 +38,7 @@ def train_winner(setting: Setting, field: Field, winner: Trial, quiet: bool) -> 
     if (record := read_json(best / "run.json")) and "tuning" not in record["recipe"]:
         return
     setting.announce(
-        f"Training {winner.entrant.title}, on {winner.training}, for {tables['train']['max_steps']:,} steps"
+        f"Training {winner.entrant.title}, on {winner.training}, for {tables['train'].get('max_steps', 0):,} steps"
     )
     start(1, recipe=tables, out=place, resume=True, quiet=quiet, summary=False)
     _make_best(place, best)
@@ -71,6 +71,8 @@ def _tables(setting: Setting, field: Field, winner: Trial) -> Table:
     tables = setting.tables_of(winner.entrant.student, winner.method, teacher.candidate if teacher else None)
     tables |= {"export": plain(setting.request.export(winner.entrant.int8))}
     tables |= {"most_samples": field.most_samples} if teacher and field.most_samples else {}
+    if not winner.steps:
+        return tables
     reserve = closing_seconds(setting, winner.entrant, winner.overhead) + _MARGIN * journal.total
     setting.announce(f"Preparing {winner.entrant.title}")
     with built(load_recipe(tables), setting.hardware, setting.console) as (parts, plan, provenance):

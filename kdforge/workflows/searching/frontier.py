@@ -41,7 +41,9 @@ def frontier_chart(
         if limit_ms:
             area.axvline(limit_ms, color=ALONE, linestyle=":", linewidth=1, label="budget")
         area.margins(0.1)
-        area.set(xlabel="latency (ms)", ylabel=f"{task.score} on withheld samples", xlim=(0, None))
+        area.set(
+            xlabel="latency (ms)", ylabel=f"{task.score_in_training or task.score} on withheld samples", xlim=(0, None)
+        )
         area.legend(fontsize=7.5, frameon=False)
 
     return chart("A mark for each short run, with its student's number beside the first", draw, scale=1.9)

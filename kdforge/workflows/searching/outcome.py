@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from kdforge.api.panel import Panel
+from kdforge.artifacts.export.exported import open_exported
 from kdforge.artifacts.report.page import write_page
 from kdforge.artifacts.report.paths import listing_of, without_folders
 from kdforge.engine.scores import Difference, interval, shown
@@ -35,7 +36,11 @@ class Outcome:
     @cached_property
     def file(self) -> dict[str, Any]:
         name, file = next(iter(self._read("exports.json")["files"].items()))
-        return {"path": f"{BEST}/exports/{name}", **file}
+        path, setting = f"{BEST}/exports/{name}", self.setting
+        if file["score"] is None:  # an export has no teacher to score against
+            scores = setting.scores(open_exported(setting.journal.path / path), setting.data)
+            file |= {"score": float(setting.task.aggregate(scores)), "samples": len(scores)}
+        return {"path": path, **file}
 
     @cached_property
     def verdict(self) -> str:
@@ -97,7 +102,7 @@ class Outcome:
             f"Short runs, scored on {len(self.setting.tuning.val):,} withheld training samples. Within a round each "
             "student trains for the same time, and the frontier is the first round's. These scores only rank them."
         )
-        header = ["Student", "Trained on", "Round", "Steps", "Latency", task.score, ""]
+        header = ["Student", "Trained on", "Round", "Steps", "Latency", self.setting.trials_score, ""]
         return Panel(title="The race", text=text, header=header, rows=rows)
 
     def write_report(self) -> None:

@@ -16,6 +16,7 @@ from kdforge.engine.scores import Difference, Scores, listed, paired_difference,
 from kdforge.recipe.load import load_recipe
 from kdforge.recipe.schema import Table, Train
 from kdforge.runtime.errors import Diverged, UserError
+from kdforge.workflows.baseline import is_untrained
 from kdforge.workflows.build import built
 from kdforge.workflows.fit_teacher import fit_teacher
 from kdforge.workflows.searching.field import RACE_SHARE, Field, trial_overhead
@@ -44,7 +45,7 @@ class Trial:
 
     @property
     def training(self) -> str:
-        return self.method.name if self.is_taught else "the labels alone"
+        return self.method.name if self.is_taught else "the labels alone" if self.steps else "nothing"
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,8 @@ class Race:
     ) -> Trial | None:
         setting, started = self._setting, time.monotonic()
         title = f"{entrant.title}, on {method.name if is_taught else 'the labels alone'}"
+        if not is_taught and is_untrained(setting.task, setting.data.train):
+            title, steps = f"{entrant.title}, as it starts", 0
         setting.announce(f"Round {number} of {len(self._course.rounds)}: {title}, for {steps:,} steps")
         tables = lasting(self._tables(entrant, method, is_taught), steps, steps, int(is_taught)) | {"report": False}
         try:
@@ -190,9 +193,9 @@ class Race:
             return None
         score, training = float(setting.task.aggregate(scores)), run.record["timings"]["steps"]
         setting.console.note(
-            f"{Path(folder).name}: {setting.task.score} {shown(setting.task, score)} on withheld samples"
+            f"{Path(folder).name}: {setting.trials_score} {shown(setting.task, score)} on withheld samples"
         )
         overhead = max(time.monotonic() - started - training - run.record["timings"]["store"], 0)
         return Trial(
-            entrant, method, is_taught, number, steps, folder, listed(scores), score, training / steps, overhead
+            entrant, method, is_taught, number, steps, folder, listed(scores), score, training / max(steps, 1), overhead
         )

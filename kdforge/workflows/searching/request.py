@@ -36,7 +36,9 @@ class Request:
         return Export(int8=int8, threads=self.threads, max_drop=_ANY_DROP if int8 else Export.max_drop)
 
 
-def shared_tables(tables: Table, data: PathLike | None, overrides: Overrides) -> tuple[Table, Recipe]:
+def shared_tables(
+    tables: Table, data: PathLike | None, overrides: Overrides, task: str | None = None
+) -> tuple[Table, Recipe]:
     """The user's keys for every recipe, with absolute paths, and the recipe with no models that they make."""
     resolver = Resolver(source := read_source(tables, overrides))
     source.name = ""
@@ -46,7 +48,7 @@ def shared_tables(tables: Table, data: PathLike | None, overrides: Overrides) ->
     if data is None and not source.tables.get("data"):
         resolver.problems.add("", "name the data: a folder or a file, or a data set with --set data.use=NAME.")
     resolver.problems.raise_any()
-    recipe = resolver.recipe(data, scoring=True)
+    recipe = resolver.recipe(data, scoring=True, task=task)
     resolved = recipe.data.to_table()
     located = {key: plain(getattr(recipe, key)) for key in ("plugins", "trained_before")}
     return source.tables | located | {"data": {key: resolved[key] for key in source.tables["data"]}}, recipe

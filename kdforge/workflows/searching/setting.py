@@ -26,6 +26,7 @@ from kdforge.runtime.errors import UserError
 from kdforge.runtime.files import cache_folder
 from kdforge.runtime.hardware import Hardware
 from kdforge.teacher.outputs import FrozenTeacher
+from kdforge.workflows.baseline import is_untrained
 from kdforge.workflows.searching.journal import Journal
 from kdforge.workflows.searching.request import Request
 
@@ -45,10 +46,12 @@ class Setting:
     hardware: Hardware
     journal: Journal
     console: Console
+    teacher: FrozenTeacher | None = None
+    """Set for a task whose scores read it."""
 
     @cached_property
     def tuning_share(self) -> float:
-        return min(_TUNING_SHARE, _MOST_WITHHELD / int(self.data.train.labelled.sum()))
+        return min(_TUNING_SHARE, _MOST_WITHHELD / (int(self.data.train.labelled.sum()) or len(self.data.train)))
 
     @cached_property
     def tuning(self) -> Dataset:
@@ -60,6 +63,10 @@ class Setting:
     @cached_property
     def exporter(self) -> Exporter:
         return Exporter(self.recipe.task.use, self.task, self.tuning, self.data.train, _QUIET, self.recipe.plugins)
+
+    @property
+    def trials_score(self) -> str:
+        return self.task.score_in_training or self.task.score
 
     def announce(self, title: str) -> None:
         self.console.note(f"== {title} ({duration(max(self.journal.left, 0))} left)")
@@ -77,6 +84,8 @@ class Setting:
         if teacher:
             return tables | {"teacher": teacher.table}
         tables["loss"] = {self.task.baseline_loss: self.task.baseline_options()}
+        if is_untrained(self.task, self.data.train):
+            return tables | {"train": tables.get("train", {}) | {"epochs": 0}}
         augment = replace(load_recipe(tables), views=None).to_table()["augment"]
         return tables | {"augment": self.task.baseline_augmentations(augment)[0]}
 
@@ -86,13 +95,12 @@ class Setting:
         student.refit_head(train.unmixed(), np.flatnonzero(train.labelled))
         if int8:
             student = self.exporter.tried(student, self.request.export(int8), CALIBRATION_BATCHES // 4)[0]
-        return self._scores(student, data)
+        return self.scores(student, data)
 
-    def _scores(self, student: Student, data: Dataset) -> np.ndarray:
+    def scores(self, student: Student, data: Dataset) -> np.ndarray:
         hardware, scores = self.hardware, Scores(self.task)
-        parts = Parts(
-            self.task, data, student, FrozenTeacher(hardware, cache_folder()), hardware, Loaders(hardware), _QUIET
-        )
+        teacher = self.teacher or FrozenTeacher(hardware, cache_folder())
+        parts = Parts(self.task, data, student, teacher, hardware, Loaders(hardware), _QUIET)
         plan = dry_run(replace(self.recipe, stages=[], evaluators={}), parts, data.val)
         Evaluation(parts, plan)(final=True, observers=[scores])
         if (each := scores.of("student")) is None:
@@ -102,5 +110,7 @@ class Setting:
 
 def lasting(tables: Table, steps: int, epochs: int, views: int) -> Table:
     """The recipe for this many steps, with no evaluation before its end. `epochs` must allow for them."""
+    if tables.get("train", {}).get("epochs") == 0:
+        return tables
     train = tables.get("train", {}) | {"epochs": epochs, "max_steps": steps, "eval_every": epochs}
     return tables | {"train": train, "augment": tables.get("augment", {}) | ({"views": views} if views else {})}

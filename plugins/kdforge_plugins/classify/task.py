@@ -36,9 +36,6 @@ _LEAST_IN_CLASS = 8
 
 
 class Classifying(Task):
-    named_by: ClassVar[str] = "path"
-    """The column of a prediction that says which sample it is."""
-
     baseline_loss = "ce"
     evaluators: ClassVar[tuple[str, ...]] = ("accuracy", "relation")
     predicts_from = ("logits",)

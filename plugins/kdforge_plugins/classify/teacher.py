@@ -66,6 +66,12 @@ class ClassifierTeacher(Teacher):
         if options.classes and len(options.classes) != outputs:
             raise UserError(f"names {len(options.classes)} classes, but the classifier has {outputs}.", "classes")
         namings = [list(options.classes)] if options.classes else model.namings
+        self._is_encoder = "vector_sizes" in context.facts
+        if self._is_encoder:
+            if options.adapt not in (None, "none"):
+                raise UserError("is for classes. An encoder imitates the teacher as it is.", "adapt")
+            self._mode, self._why_no_logits = "none", "An encoder has no classes."
+            return
         if not context.classes and options.adapt in (None, "none"):
             self._teach_own_classes(namings)
             return
@@ -192,7 +198,7 @@ class ClassifierTeacher(Teacher):
     def parameter_count(self) -> int:
         """With a row of the classifier for each of the data's classes, and not for the thousands that it may know."""
         head, count = self._model.classifier, self._model.parameter_count()
-        if not (isinstance(head, nn.Linear | nn.Conv2d) and self._data_classes):
+        if not (isinstance(head, nn.Linear | nn.Conv2d) and (self._data_classes or self._is_encoder)):
             return count
         own = sum(parameter.numel() for parameter in head.parameters())
         return count - own + own // len(head.weight) * len(self._data_classes)

@@ -28,12 +28,13 @@ class Onnx(Format):
             raise UserError('the student is larger than the 2 GB that one ONNX file holds. Take "pt2".', "format")
 
     def write(self, graph: Graph, path: Path) -> None:
-        from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
         axes = {axis: torch.export.Dim(name) for axis, name in graph.free_axes.items()}
         names: dict[str, Any] = {"input_names": list(graph.example), "output_names": list(graph.outputs)}
         with exporting():
             program: Any = torch.onnx.export(graph.module, **traced_with(graph, axes), **names, verbose=False)
+        NameFixPass()(program.model)  # the exporter names a lookup's result "embedding" too
         self._ranges = _take_ranges(program.model)
         ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
         program.model.metadata_props.update({key: json.dumps(value) for key, value in graph.about.items()})

@@ -20,12 +20,15 @@ def transformers() -> Any:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
+def hushed() -> Iterator[None]:
     """What transformers would warn of is checked on loading."""
     own, pytree = getattr(sys.modules.get("transformers"), "logging", None), logging.getLogger("torch.utils._pytree")
+    sentences = logging.getLogger("sentence_transformers")
     with ExitStack() as undo:
         undo.callback(pytree.setLevel, pytree.level)
         pytree.setLevel(logging.ERROR)  # it imports torchao where that is installed, which warns of its own insides
+        undo.callback(sentences.setLevel, sentences.level)
+        sentences.setLevel(logging.ERROR)
         if own:
             undo.callback(own.set_verbosity, own.get_verbosity())
             own.set_verbosity_error()
@@ -33,6 +36,12 @@ def _hushed() -> Iterator[None]:
             undo.callback(own.enable_progress_bar)
             own.disable_progress_bar()
         yield
+
+
+def config_of(name: str) -> Any:
+    library = transformers()
+    with downloading(name):
+        return library.AutoConfig.from_pretrained(name, **SAFELY)
 
 
 def load_classifier(auto: Any, name: str, config: Any, download: bool) -> tuple[Any, bool, list[list[str]]]:
@@ -51,14 +60,14 @@ def namings_of(config: Any) -> list[list[str]]:
     return [names] if names[0] != "LABEL_0" else []
 
 
-@_hushed()
+@hushed()
 def save_classifier(module: Any, folder: Path, classes: list[str]) -> None:
     module.config.id2label = dict(enumerate(classes or ["none"]))
     module.config.label2id = {name: number for number, name in module.config.id2label.items()}
     module.save_pretrained(folder)
 
 
-@_hushed()
+@hushed()
 def read_classifier(module: Any, folder: Path) -> None:
     # The library renames keys between its files and its modules, so only it can read them.
     module.load_state_dict(type(module).from_pretrained(folder, use_safetensors=True).state_dict())
@@ -69,7 +78,7 @@ def downloading(name: str) -> Iterator[None]:
     """Each library has errors of its own for a network that fails, and no common base for them."""
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
-        with _hushed():
+        with hushed():
             yield
     except UserError:
         raise

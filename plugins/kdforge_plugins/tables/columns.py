@@ -84,7 +84,7 @@ class Reader:
 
     def with_labels_found(self, table_file: TableFile, split: str = "train") -> TableFile:
         """If no column is named as labels are: one-hot columns, or the one column whose values repeat."""
-        if getattr(self.options, "class_names", None):  # for unlabelled samples, whose other columns are no labels
+        if self._labels_are_optional:  # other columns are then no labels
             return table_file
         if self.plainly or self.options.label_column is not None or self.column(table_file, "label", False) is not None:
             return table_file
@@ -97,6 +97,10 @@ class Reader:
         if split == "train" and self.column(table_file, "label", False) is None:
             _refuse_scores(table_file, self.unused(table_file))
         return table_file
+
+    @property
+    def _labels_are_optional(self) -> bool:
+        return any(getattr(self.options, name, None) for name in ("class_names", "labels_are_optional"))
 
     def unused(self, table_file: TableFile) -> list[int]:
         return others_than(table_file, [self.column(table_file, role, False) for role in self.names])
@@ -132,7 +136,7 @@ class Reader:
             next(iter(self.names)),
         )
         unknown = others_than(table_file, columns.values())
-        needs_labels = needs_labels and not getattr(self.options, "class_names", None)
+        needs_labels = needs_labels and not self._labels_are_optional
         lacks_labels = needs_labels and columns["label"] is None and self.options.label_column is None and unknown
         if columns[sample] is None or lacks_labels:
             role = sample if columns[sample] is None else "label"

@@ -26,6 +26,7 @@ class RowDataset(Dataset):
     noun: ClassVar[str]
     """What the samples are called, in the plural."""
 
+    labels_are_optional: ClassVar[bool] = False
     located_by: ClassVar[tuple[str, ...]] = ("path", "val_path")
 
     context: DataContext
@@ -152,7 +153,7 @@ class RowDataset(Dataset):
             raise UserError(f"holds no training {self.noun}.{hint}", "path")
         if self.validation == "test" and not val:
             raise UserError('is "test", but the data has no test split.', "validation")
-        if val and labels_of(train) and not labels_of(val):
+        if val and labels_of(train) and not (labels_of(val) or self.labels_are_optional):
             raise UserError(
                 f'the validation {self.noun} have no labels. Label them, or set this to "holdout".', "validation"
             )

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,21 +45,28 @@ def _text_of(path: Path, encoding: str) -> str:
     try:
         return path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({error}). Save it as (CSV) UTF-8, or name its encoding here.", "encoding"
-        ) from None
+        raise undecodable(path, encoding, error) from None
+
+
+def undecodable(path: Path, encoding: str, error: Exception) -> UserError:
+    return UserError(
+        f"{path} is not {encoding} text ({error}). Save it as (CSV) UTF-8, or name its encoding here.", "encoding"
+    )
 
 
 def read_lines(path: Path, encoding: str, column: str) -> TableFile:
     """A plain file, as a table of one column."""
-    lines = enumerate(_text_of(path, encoding).split("\n"), 1)
+    return of_lines(path, enumerate(_text_of(path, encoding).split("\n"), 1), column)
+
+
+def of_lines(path: Path, lines: Iterable[tuple[int, str]], column: str) -> TableFile:
     return TableFile(path, [column], [(number, [line.strip()]) for number, line in lines if line.strip()])
 
 
 def read_any(path: Path, separator: str | None, encoding: str, rows: int | None = None) -> TableFile:
     """By its ending. With `rows`, it may stop after so many."""
     if path.suffix.lower() in JSON_ENDINGS:
-        return _of_records(path, _json_records(path, encoding) or _json_lines(path, encoding, rows))
+        return of_records(path, _json_records(path, encoding) or json_lines(read_lines(path, encoding, ""), rows))
     return _read_book(path) if path.suffix.lower() in _BOOK_ENDINGS else read_table(path, separator, encoding, rows)
 
 
@@ -97,9 +105,9 @@ def _json_records(path: Path, encoding: str) -> list[tuple[int, dict[str, Any]]]
     return list(enumerate(whole, 1)) if is_records else []
 
 
-def _json_lines(path: Path, encoding: str, rows: int | None) -> list[tuple[int, dict[str, Any]]]:
-    records = []
-    for number, (line,) in read_lines(path, encoding, "").rows[:rows]:
+def json_lines(lines: TableFile, rows: int | None = None) -> list[tuple[int, dict[str, Any]]]:
+    records, path = [], lines.path
+    for number, (line,) in lines.rows[:rows]:
         try:
             records.append((number, {**json.loads(line)}))
         except (TypeError, ValueError, RecursionError) as error:
@@ -107,7 +115,7 @@ def _json_lines(path: Path, encoding: str, rows: int | None) -> list[tuple[int, 
     return records
 
 
-def _of_records(path: Path, records: list[tuple[int, dict[str, Any]]]) -> TableFile:
+def of_records(path: Path, records: list[tuple[int, dict[str, Any]]]) -> TableFile:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     return TableFile(
         path, header, [(number, [as_cell(record.get(key)) for key in header]) for number, record in records]
@@ -120,9 +128,13 @@ def as_cell(value: object) -> str:
 
 
 def read_table(path: Path, separator: str | None, encoding: str, rows: int | None = None) -> TableFile:
-    whole = _text_of(path, encoding)
+    return table_in(_text_of(path, encoding), path, separator, rows)
+
+
+def table_in(whole: str, path: Path, separator: str | None, rows: int | None = None, skipped: int = 0) -> TableFile:
+    """`skipped` rows of the file lie between the header and this text's other rows."""
     text = re.sub(r"\A(?:[,;\t ]*\n)+", "", whole)  # pandas takes the separator and the width from the first line
-    first_line, first = text.partition("\n")[0], 2 + whole.count("\n") - text.count("\n")
+    first_line, first = text.partition("\n")[0], 2 + skipped + whole.count("\n") - text.count("\n")
     try:
         separator = separator or _separator_of(first_line)
         cells = _tab_separated(text, rows) if separator == "\t" else _cells(text, separator, rows)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from kdforge import ModelContext, Outputs, Split, Teacher, UserError, grouped_options
 from kdforge_plugins.classify.known_rows import student_rows
 from kdforge_plugins.classify.teacher import AdaptOptions, ClassifierTeacher, Finetune
+from kdforge_plugins.embed.space import Space
 from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, transformers
 from kdforge_plugins.text.model import TextModel
 from kdforge_plugins.text.split import TextSpec, TextSplit
@@ -37,14 +38,17 @@ def text_model(
         tokenizer = library.AutoTokenizer.from_pretrained(source, **SAFELY)
         net, has_head, namings = load_classifier(library.AutoModelForSequenceClassification, source, config, download)
     if layers and not context.saved:
-        net = _with_layers(net, layers)
+        net = with_layers(net, layers)
     model = TextModel(net, tokenizer, spec_of(net, tokenizer, name, max_length, context), name)
     model.trained, model.has_head = download, has_head
     model.namings = namings + [[label.lower() for label in naming] for naming in namings]
     return model
 
 
-def spec_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext) -> TextSpec:
+def spec_of(
+    net: Any, tokenizer: Any, name: str, max_length: int | None, context: ModelContext, usual: int = 0
+) -> TextSpec:
+    """With no `max_length`, it takes the `usual` one, or else one that suits the data."""
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer that the `tokenizers` library reads. Save one beside it.", "model")
     most = getattr(net.config, "max_position_embeddings", -1)
@@ -53,7 +57,7 @@ def spec_of(net: Any, tokenizer: Any, name: str, max_length: int | None, context
         raise UserError(f"{name} takes at most {most} tokens.", "max_length")
     settings = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None})
     if not max_length:
-        wanted = tokenizer.model_max_length if context.saved else _length_for(context, settings)
+        wanted = usual or (tokenizer.model_max_length if context.saved else _length_for(context, settings))
         max_length = min(wanted, most) if most > 0 else wanted
     # A model that classifies its last position needs it real. The others find their own, and count from the left.
     pads_left = getattr(net.config, "summary_type", "") == "last"
@@ -75,7 +79,7 @@ def _length_for(context: ModelContext, tokenizer: str) -> int:
     return min(_LONGEST_CHOSEN, 16 * math.ceil(np.quantile(context.train.lengths(tokenizer), 0.99) / 16))
 
 
-def _with_layers(net: Any, layers: Sequence[int]) -> Any:
+def with_layers(net: Any, layers: Sequence[int]) -> Any:
     """Built anew from its configuration, so that it is what `from_pretrained` will build."""
     config, depth = copy.deepcopy(net.config), net.config.num_hidden_layers
     stacks = [
@@ -109,6 +113,10 @@ def text_student(
     max_length: Annotated[int | None, LENGTH, "in tokens; unset: enough for 99% of the texts, up to 512"] = None,
 ) -> TextModel:
     """A text model from Hugging Face, or some of its layers. Needs `kdforge[transformers]`."""
+    if Space.of(context.facts):
+        raise UserError(
+            "classifies texts. For an encoder, take `sentence_transformers`, which loads the same models.", "use"
+        )
     return aimed(text_model(context, model, pretrained, max_length, layers), context)
 
 

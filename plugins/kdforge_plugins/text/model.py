@@ -4,28 +4,26 @@ import copy
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kdforge import Facts, Outputs, Split, licence_of
 from kdforge_plugins.classify.classifier import Classifier, cast_weights
 from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.loading.hub import read_classifier, save_classifier
+from kdforge_plugins.text.lengths import Tokens, by_length
 from kdforge_plugins.text.split import TextSpec
 
-_GROUPS, _LEAST_IN_GROUP = 4, 8
 _PROBLEM_TYPES = {
     "class": "single_label_classification",
     "several": "multi_label_classification",
     "numbers": "regression",
 }
-
-Tokens = dict[str, Tensor]
 
 
 class TextModel(Classifier):
@@ -66,9 +64,7 @@ class TextModel(Classifier):
     def forward(self, inputs: Tokens, wanted: Collection[str] = ()) -> Outputs:
         mask = inputs["attention_mask"].bool()
         names = [name for name in self._layers if f"features.{name}" in wanted]
-        # Finding the lengths would make a GPU wait, and a compiled model would be compiled again for each.
-        by_length = mask.is_cpu and not torch.compiler.is_compiling()
-        logits, embedding, *layers = self._by_length(inputs, names) if by_length else self.run(inputs, names)
+        logits, embedding, *layers = by_length(partial(self.run, names=names), inputs, self.input_form)
         outputs = Outputs(embedding=embedding, mask=mask, features=dict(zip(names, layers, strict=True)))
         return outputs if self.classes == [] else replace(outputs, logits=logits)
 
@@ -78,18 +74,6 @@ class TextModel(Classifier):
         embedding = (result.hidden_states[-1].float() * real).sum(1) / real.sum(1).clamp(min=1)
         logits = result.logits if isinstance(self.classifier, nn.Identity) else self.in_units(result.logits)
         return [logits, embedding, *(result.hidden_states[self._layers[name]] * real for name in names)]
-
-    def _by_length(self, inputs: Tokens, names: Sequence[str]) -> list[Tensor]:
-        """Texts of like length run together, so that little time goes to padding."""
-        lengths, width = inputs["attention_mask"].sum(1), inputs["attention_mask"].shape[1]
-        order, groups = lengths.argsort(stable=True), []
-        for rows in order.chunk(min(_GROUPS, math.ceil(len(order) / _LEAST_IN_GROUP))):
-            longest = max(int(lengths[rows].max()), 1)
-            real = self.input_form.real_part(longest)
-            logits, embedding, *layers = self.run({key: part[rows, real] for key, part in inputs.items()}, names)
-            padding = (width - longest, 0) if self.input_form.pads_left else (0, width - longest)
-            groups.append([logits, embedding, *(F.pad(layer, (0, 0, *padding)) for layer in layers)])
-        return [torch.cat(parts)[order.argsort()] for parts in zip(*groups, strict=True)]
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {"layers": str(self._layers["stage4"]), "tokens": str(self.input_form.max_length)}

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import random
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from kdforge_plugins.tables.split import ClassSplit
 
 VERSION = 1  # of stored outputs: raise it whenever the same text would give other tokens
 _MEASURED_TEXTS = 5000
+_PIECE = re.compile(r"\w{1,9}|\S")  # about a token
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +77,22 @@ class TextSpec:
     pads_left: bool = False
 
     def encoded(self, texts: Sequence[Sequence[str]]) -> dict[str, Tensor]:
-        """(B, max_length) each."""
-        each = _encodings(_encoder(self), texts)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
-        fields |= {"token_type_ids": "type_ids"} if self.segments else {}
-        return {name: torch.tensor([getattr(one, field) for one in each]) for name, field in fields.items()}
+        """(B, `width_for` them) each."""
+        each = _encodings(_encoder(self.tokenizer, self.max_length), texts)
+        lengths = np.array(list(map(len, each)))
+        mask = np.arange(self.width_for(int(lengths.max()))) < lengths[:, None]
+        mask = mask[:, ::-1] if self.pads_left else mask
+
+        def padded(field: str, padding: int) -> Tensor:
+            table = np.full(mask.shape, padding)
+            table[mask] = np.fromiter(chain.from_iterable(getattr(one, field) for one in each), np.int64)
+            return torch.from_numpy(table)
+
+        inputs = {"input_ids": padded("ids", self.pad_id), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
+        return inputs | ({"token_type_ids": padded("type_ids", 0)} if self.segments else {})
+
+    def width_for(self, longest: int) -> int:
+        return self.max_length
 
     def real_part(self, length: int) -> slice:
         """The positions that hold all of the texts of up to this length."""
@@ -87,14 +101,15 @@ class TextSpec:
 
 def _encodings(encoder: Any, texts: Sequence[Sequence[str]]) -> list[Any]:
     # Half of a surrogate pair, which a cut tweet can end in, would stop the tokenizer.
-    return [encoder.encode(*(part.encode(errors="replace").decode() for part in parts)) for parts in texts]
+    whole = [tuple(part.encode(errors="replace").decode() for part in parts) for parts in texts]
+    return encoder.encode_batch_fast([parts if len(parts) > 1 else parts[0] for parts in whole])
 
 
 @lru_cache(8)
-def _encoder(spec: TextSpec) -> Any:
-    encoder = require("tokenizers", "transformers").Tokenizer.from_str(spec.tokenizer)
-    encoder.enable_truncation(spec.max_length)
-    encoder.enable_padding(length=spec.max_length, pad_id=spec.pad_id, direction="left" if spec.pads_left else "right")
+def _encoder(tokenizer: str, max_length: int | None = None) -> Any:
+    encoder = require("tokenizers", "transformers").Tokenizer.from_str(tokenizer)
+    if max_length:
+        encoder.enable_truncation(max_length)
     return encoder
 
 
@@ -119,8 +134,7 @@ class TextSplit(ClassSplit):
     def lengths(self, tokenizer: str) -> np.ndarray:
         """In tokens, of some thousands of the texts."""
         texts = [text.parts for text in self.sources[:: -(-len(self) // _MEASURED_TEXTS)]]
-        encoder = require("tokenizers", "transformers").Tokenizer.from_str(tokenizer)
-        return np.array(list(map(len, _encodings(encoder, texts))))
+        return np.array(list(map(len, _encodings(_encoder(tokenizer), texts))))
 
     def findings(self, spec: TextSpec) -> list[str]:
         share = (self.lengths(spec.tokenizer) > spec.max_length).mean()
@@ -129,6 +143,10 @@ class TextSplit(ClassSplit):
     def inputs(self, rows: np.ndarray, view: int, specs: Sequence[TextSpec]) -> list[dict[str, Tensor]]:
         texts = [self._viewed(row, view) for row in rows.tolist()]
         return [spec.encoded(texts) for spec in specs]
+
+    def by_size(self, rows: np.ndarray, view: int) -> np.ndarray:
+        sizes = [sum(len(_PIECE.findall(part)) for part in self._viewed(row, view)) for row in rows.tolist()]
+        return rows[np.argsort(sizes, kind="stable")]
 
     def _viewed(self, row: int, view: int) -> Sequence[str]:
         if not self.augment:

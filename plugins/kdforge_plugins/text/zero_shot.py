@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kdforge import Model, ModelContext, Outputs, Teacher, licence_of
 from kdforge_plugins.classify.zero_shot import ByLikeness, ZeroShot, phrases_of
-from kdforge_plugins.loading.hub import SAFELY, downloading, load_classifier, transformers
+from kdforge_plugins.loading.hub import SAFELY, config_of, downloading, load_classifier, transformers
 from kdforge_plugins.text.family import LENGTH, Name, spec_of, text_model
 from kdforge_plugins.text.split import TextSpec
 
@@ -58,15 +58,9 @@ class _Entailment(Model):
         return licence_of(self.name)
 
 
-def _config_of(model: str) -> Any:
-    library = transformers()
-    with downloading(model):
-        return library.AutoConfig.from_pretrained(model, **SAFELY)
-
-
 def entailed_output(model: str) -> int | None:
     """None for a model that doesn't judge entailment."""
-    return next((at for at, name in _config_of(model).id2label.items() if name.lower().startswith("entail")), None)
+    return next((at for at, name in config_of(model).id2label.items() if name.lower().startswith("entail")), None)
 
 
 def zero_shot_text_teacher(
@@ -84,7 +78,7 @@ def zero_shot_text_teacher(
         phrases = phrases_of(context, prompts or ("{}", "This text is about {}.", "This is {}."))
         embedder = text_model(context, model, True, max_length)
         return _ByEmbedding(embedder, phrases, embedder.net.base_model, _COSINE_SCALE)
-    library, config = transformers(), _config_of(model)
+    library, config = transformers(), config_of(model)
     phrases = phrases_of(context, prompts or ("This example is {}.",))
     with downloading(model):
         net, *_ = load_classifier(library.AutoModelForSequenceClassification, model, config, download=True)

@@ -19,7 +19,7 @@ STUDENTS = (
     "efficientnet_b0.ra_in1k",
     "resnet18.a1_in1k",
 )
-_CONVNEXT, _DINOV2 = "convnext_tiny.fb_in22k", "vit_small_patch14_dinov2.lvd142m"
+CONVNEXT, _DINOV2 = "convnext_tiny.fb_in22k", "vit_small_patch14_dinov2.lvd142m"
 SIGLIP = "google/siglip-base-patch16-224"
 
 
@@ -66,7 +66,7 @@ def teachers(survey: Survey, on_gpu: bool, pinned: str = "") -> list[Candidate]:
     if pinned:  # at its own size as well, which may be the only one that it takes
         sized = [(pinned, side) for side in (*(() if is_run(pinned) else sides), None)]
     else:
-        sized = [(_CONVNEXT, side) for side in sides]
+        sized = [(CONVNEXT, side) for side in sides]
         sized += [(_DINOV2, 112 if small else 14 * round(sides[0] / 14)), (IMAGENET_TEACHER, sides[0])]
         sized += [(SIGLIP, 224 if small else sides[0])] if importlib.util.find_spec("transformers") else []
     options = {"adapt": "none"} if not survey.labelled else {"probe": "stages"} if small else {}
@@ -75,7 +75,7 @@ def teachers(survey: Survey, on_gpu: bool, pinned: str = "") -> list[Candidate]:
 
 def feature_models(survey: Survey, pinned: str = "") -> list[Candidate]:
     """To spread labels by, in the order to try them. Few labels can't choose among them, and detail matters more."""
-    names, side = [pinned] if pinned else [_CONVNEXT, _DINOV2], 128 if survey.small else 224
+    names, side = [pinned] if pinned else [CONVNEXT, _DINOV2], 128 if survey.small else 224
     return [named("teacher", name, size) for name in names for size in (side, None)]
 
 

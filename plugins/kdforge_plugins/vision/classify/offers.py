@@ -23,7 +23,7 @@ def for_images(context: CandidateContext) -> list[Candidate]:
     survey = Survey.of(context.data)
     largest = candidates.teachers(survey, on_gpu=True)[:1]  # which a long search has time for, even on a CPU
     teachers = candidates.teachers(survey, context.hardware["device"] == "cuda")
-    students = [candidates.student(survey, name, side) for name in candidates.STUDENTS for side in _sides(survey)]
+    students = [candidates.student(survey, name, side) for name in candidates.STUDENTS for side in sides(survey)]
     teachers = [*largest, *teachers]
     if survey.is_scarce:  # a guide's pass would take much of a search on a CPU
         guide = scarce.members(survey, context.data).guide if context.hardware["device"] == "cuda" else None
@@ -36,10 +36,10 @@ def named(role: str, name: str, context: CandidateContext) -> list[Candidate]:
     name = Path(name).absolute().as_posix() if candidates.is_run(name) else name  # it may continue from elsewhere
     if role == "teacher":
         return candidates.teachers(survey, context.hardware["device"] == "cuda", name)
-    return candidates.pinned_student(survey, name, _sides(survey))
+    return candidates.pinned_student(survey, name, sides(survey))
 
 
-def _sides(survey: Survey) -> list[int]:
+def sides(survey: Survey) -> list[int]:
     return list(range(survey.side(224), 31, -16))
 
 

@@ -13,8 +13,8 @@ from kdforge_plugins.vision.classify import candidates, scarce
 from kdforge_plugins.vision.classify.plan import Budget, plan_for, plan_to_spread
 from kdforge_plugins.vision.classify.survey import Survey
 
-_MOST_STORED_MAPS = 100_000  # at 150 kB each, about what the store takes by default
-_COMMENTS = {
+MOST_STORED_MAPS = 100_000  # at 150 kB each, about what the store takes by default
+COMMENTS = {
     "size": "smaller is faster",
     "probe": "the earlier stages help on small images",
     "fit": "keep all of each image",
@@ -59,14 +59,14 @@ def recipe_for(
             *augment_lines(survey, plan.views),
             "",
             "[teacher]",
-            *model_lines(plan.teacher.table, _COMMENTS),
+            *model_lines(plan.teacher.table, COMMENTS),
             *line(f"audition = {audition}", "steps of the student alone, to see if the teacher is ahead", auditions),
             *line('# adapt = "finetune"', "train it on your labels first, for unusual images", auditions),
             *line('# weights = "teacher.safetensors"', "your own checkpoint", "model" in plan.teacher.table),
-            *member_lines(plan.teacher.table, _COMMENTS),
+            *member_lines(plan.teacher.table, COMMENTS),
             "",
             "[student]",
-            *model_lines(plan.student.table, _COMMENTS),
+            *model_lines(plan.student.table, COMMENTS),
             "",
             *train_lines(survey, plan.epochs),
             f"eval_every = {max(1, plan.epochs // 5)}",
@@ -130,7 +130,7 @@ def loss_lines(survey: Survey, data: Any, views: int, optional: bool, spreads: b
         "temperature = 1, sharpen = 3" if (labelled or spreads) and survey.is_mostly_unlabelled else "temperature = 4"
     )
     maps = ["stage3", "stage4"] if small else ["stage4"]
-    features = json.dumps([*(maps if views * survey.samples <= _MOST_STORED_MAPS else []), "embedding"])
+    features = json.dumps([*(maps if views * survey.samples <= MOST_STORED_MAPS else []), "embedding"])
     on_logits = [
         *line("ce = { label_smoothing = 0.1, weight = 0.1 }", "the labels", labelled),
         *line(

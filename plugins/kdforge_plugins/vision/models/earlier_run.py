@@ -8,6 +8,7 @@ from kdforge import ModelContext, Student, Teacher, UserError, grouped_options, 
 from kdforge_plugins.classify.classifier import NEW, Classifier
 from kdforge_plugins.classify.known_rows import known_rows, rows_by_name
 from kdforge_plugins.classify.teacher import ClassifierTeacher
+from kdforge_plugins.embed.space import Encoder, Space
 from kdforge_plugins.vision.images.input_spec import ImageSpec
 from kdforge_plugins.vision.models.image_model import ImageModel
 from kdforge_plugins.vision.models.student import train_at
@@ -34,10 +35,13 @@ class EarlierRun:
 @grouped_options
 def run_teacher(context: ModelContext, run: EarlierRun, options: TeacherOptions) -> Teacher:
     """The student of an earlier run."""
-    if not isinstance(model := run.student(), Classifier):
-        raise UserError(f"the student in {run.path} is no classifier.", "path")
+    model = run.student()
     if isinstance(model, ImageModel) and isinstance(student := context.student_form, ImageSpec):
         model.set_input_spec(replace(model.input_form, fit=student.fit, frame_aspect=student.frame_aspect))
+    if Space.of(context.facts):
+        return Teacher(model)
+    if not isinstance(model, Classifier):
+        raise UserError(f"the student in {run.path} is no classifier.", "path")
     return ClassifierTeacher(model, context, options)
 
 
@@ -45,6 +49,8 @@ def run_teacher(context: ModelContext, run: EarlierRun, options: TeacherOptions)
 def run_student(context: ModelContext, run: EarlierRun) -> Student:
     """The student of an earlier run. Its classifier keeps the rows of the classes that remain, and gains new ones."""
     if not isinstance(model := run.student(), Classifier):
+        if isinstance(model, Encoder) and (space := Space.of(context.facts)):
+            model.embed_in(space, has_learned_it=True)
         return model
     rows = known_rows(model, context, model.namings)
     if context.choose("all that remains of an earlier run", lambda: True):  # a run that began without goes on so

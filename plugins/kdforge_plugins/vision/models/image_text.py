@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kdforge import ModelContext, Teacher, UserError, grouped_options, licence_of
 from kdforge_plugins.classify.zero_shot import ByLikeness, phrases_of
+from kdforge_plugins.embed.space import Space
 from kdforge_plugins.loading.hub import SAFELY, downloading, transformers
 from kdforge_plugins.vision.models.backbone import Backbone
 from kdforge_plugins.vision.models.family import Preprocessing
@@ -64,8 +65,10 @@ def image_text_teacher(context: ModelContext, options: ImageTextOptions) -> Teac
     """SigLIP, CLIP or their kin, which guess from the classes' names. Needs `kdforge[transformers]`.
 
     Only its image tower runs on the samples. As a member of `spreading`, its guesses are improved first.
+    For the embedding task it is that tower, and needs no names.
     """
-    library, phrases, name = transformers(), phrases_of(context, options.prompts), options.model
+    library, name = transformers(), options.model
+    phrases = None if Space.of(context.facts) else phrases_of(context, options.prompts)
     with downloading(name):
         whole = library.AutoModel.from_pretrained(name, dtype="float32", **SAFELY).eval()
         if not all(hasattr(whole, part) for part in ("get_image_features", "text_model", "logit_scale")):
@@ -78,4 +81,5 @@ def image_text_teacher(context: ModelContext, options: ImageTextOptions) -> Teac
     tower.classifier = nn.Linear(backbone.trace()[1].shape[1], 1)
     for parameter in tower.classifier.parameters():
         nn.init.zeros_(parameter)
-    return _ImageText(ImageModel(backbone, classes=None), phrases, whole, tokenizer)
+    model = ImageModel(backbone, classes=None)
+    return Teacher(model) if phrases is None else _ImageText(model, phrases, whole, tokenizer)

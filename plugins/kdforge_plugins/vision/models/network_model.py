@@ -14,24 +14,27 @@ from safetensors.torch import load_model, save_model
 from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import Tensor, nn
 
-from kdforge import Facts, Outputs, Split, UserError, load_state, suggest
+from kdforge import Facts, ModelContext, Outputs, Split, UserError, load_state, suggest
 from kdforge_plugins.classify.classifier import Classifier, cast_weights
 from kdforge_plugins.classify.sampling import outputs_on
+from kdforge_plugins.embed.space import Encoder, Space
 from kdforge_plugins.vision.models import folding, tracing
-from kdforge_plugins.vision.models.backbone import Backbone
+from kdforge_plugins.vision.models.backbone import Backbone, read_config
 from kdforge_plugins.vision.models.convolutions import cpu_convolutions
 from kdforge_plugins.vision.models.taps import Taps
 
 _FEATURES, _MEANS = "features.", "stage_means"
 
 
-class NetworkModel(Classifier):
+class NetworkModel(Encoder, Classifier):
     """The network stays as its library made it, and hooks read what is inside.
 
     An embedding head lives beside the network, whose own classifier then only receives the folded weights.
+    In a `space`, it is an encoder: its classifier has an output for each dimension, and gives the embedding.
     """
 
     version = 1
+    space: Space | None = None
 
     def __init__(self, backbone: Backbone, classes: list[str] | None) -> None:
         """`classes` is None for a classifier that is kept as it is, and empty where there is nothing to classify."""
@@ -74,6 +77,26 @@ class NetworkModel(Classifier):
         self.classes = classes
         self.lay_out()
 
+    def aim_at(self, context: ModelContext, rows: list[int] | None) -> None:
+        had_space, self.space = self.space, Space.of(context.facts)
+        if not self.space:
+            super().aim_at(context, None if had_space else rows)
+            return
+        learned = len(read_config(context.saved)["classes"] if context.saved else (had_space and self.classes) or [])
+        width = self.space.width or learned
+        if width and not self._ends_in_classifier:
+            raise UserError(f"{self.name} doesn't end in a single linear layer, as an encoder's head is.", "model")
+        if context.saved or not width or width != learned:
+            self.set_classes(list(map(str, range(width))))
+            self.has_new_head = bool(width) and not context.saved
+        self.set_units({})
+
+    @torch.no_grad()
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        self.classifier.weight.copy_(weight.view_as(self.classifier.weight))
+        if self.classifier.bias is not None:
+            self.classifier.bias.copy_(bias)
+
     def set_units(self, facts: Facts) -> None:
         if "offsets" in facts and not self._ends_in_classifier:
             raise UserError(f"{self.name} doesn't end in a single linear layer, as these labels need.", "model")
@@ -113,6 +136,9 @@ class NetworkModel(Classifier):
         if _MEANS in names:
             maps = (self.backbone.as_map(seen[path]) for path in earlier)
             features[_MEANS] = torch.cat([*(each.mean((2, 3)) for each in maps if each.ndim == 4), embedding], 1)
+        if self.space:
+            vectors = self.space.finished(logits if self.classes else embedding)
+            return Outputs(embedding=vectors, features=features, extras={"pooled": embedding})
         if self.classes == []:
             return Outputs(embedding=embedding, features=features)
         return Outputs(logits=self.in_units(logits), embedding=embedding, features=features)
@@ -148,7 +174,7 @@ class NetworkModel(Classifier):
         return {name: module for name, module in self.named_children() if module is not self.net}
 
     def refit_head(self, split: Split, rows: np.ndarray) -> None:
-        if self._ends_in_classifier and self.classifier.bias is not None:
+        if self._ends_in_classifier and self.classifier.bias is not None and not self.space:
             (embeddings,) = outputs_on(self, split, rows, ["embedding"], self.classifier.weight.device)
             self.fit_classifier(embeddings, split, rows)
 

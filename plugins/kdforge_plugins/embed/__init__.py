@@ -1,0 +1,1 @@
+"""Students that give the teacher's vectors, for any kind of sample."""

@@ -1,0 +1,150 @@
+"""Texts for an encoder, and new ones made by cutting and joining them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from kdforge import UserError, digest
+from kdforge_plugins.embed.dataset import Embeddable, Listed, PlaceSpec
+from kdforge_plugins.tables.columns import Reader
+from kdforge_plugins.tables.contents import number_columns
+from kdforge_plugins.tables.rows import Row
+from kdforge_plugins.tables.table_file import TableFile, plain_name
+from kdforge_plugins.text.dataset import Texts
+from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
+
+_SCORES = ("score", "similarity", "similarityscore", "relatedness", "relatednessscore", "sim")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusAugment(TextAugment):
+    """The first view is always the text itself. The others cost only a teacher's pass each."""
+
+    splice: Annotated[float, Field(ge=0, le=1), "chance of putting another text's words in place of a part"] = 0.0
+
+    def spliced(self, text: str, others: Sequence[Text], draw: random.Random) -> str:
+        if draw.random() >= self.splice:
+            return text
+        start, end = text.split(), draw.choice(others).parts[0].split()
+        cut = draw.uniform(0.25, 0.75)
+        return " ".join(start[: max(round(cut * len(start)), 1)] + end[round(cut * len(end)) :])
+
+
+@dataclass(eq=False)
+class CorpusSplit(Listed, TextSplit):
+    """`pairs` and `repeats` are the extra targets of `Embedded`."""
+
+    form_type = TextSpec | PlaceSpec
+
+    augment: CorpusAugment | None = None
+    pairs: np.ndarray | None = field(default=None, kw_only=True)
+    repeats: np.ndarray | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.augment = None if self.augment == CorpusAugment() else self.augment
+        self._view_keys: dict[int, np.ndarray] = {}
+
+    def training_subset(self, rows: np.ndarray) -> CorpusSplit:
+        extras = {name: part[rows] for name in ("pairs", "repeats") if (part := getattr(self, name)) is not None}
+        return replace(super().training_subset(rows), **extras)
+
+    def unmixed(self) -> CorpusSplit:
+        return self
+
+    def extra_targets(self, rows: np.ndarray, view: int) -> dict[str, Tensor]:
+        extras = {"pair": self.pairs, "repeat": self.repeats}
+        return {name: torch.tensor(part[rows]) for name, part in extras.items() if part is not None}
+
+    def cache_keys(self, view: int) -> tuple[str, np.ndarray]:
+        """By the very words, so that a view is found again whatever made it."""
+        if view and self.augment and view not in self._view_keys:
+            texts = (Text("", tuple(self._viewed(row, view))) for row in range(len(self)))
+            self._view_keys = {view: np.frombuffer(b"".join(text.content for text in texts), "S16")}
+        return digest(self.code_versions()), self._view_keys.get(view, super().cache_keys(view)[1])
+
+    def _viewed(self, row: int, view: int) -> Sequence[str]:
+        if not (view and self.augment):
+            return self.sources[row].parts
+        draw = random.Random(self.seed_of(row, view))
+        return [self.augment.changed(self.augment.spliced(self.sources[row].parts[0], self.sources, draw), draw)]
+
+
+@dataclass(eq=False, kw_only=True)
+class Corpus(Embeddable, Texts):
+    """Texts to embed: a `.txt` file with one on each line, or a table as for `text`. Labels are optional.
+
+    Both texts of a pair are samples. Where validation's pairs have scores, the models are scored on those.
+    """
+
+    task = "text_embedding"
+
+    score_column: Annotated[str | None, 'of pairs; unset: found by its usual names or its contents; "": none'] = None
+    augment: CorpusAugment = CorpusAugment()
+
+    def name_of(self, source: Text) -> str:
+        return source.parts[0]
+
+    def rows_of(self, table_file: TableFile, split: str, reader: Reader | None = None) -> list[Row]:
+        rows = super().rows_of(table_file, split, reader)
+        if all(len(row.source.parts) == 1 for row in rows):
+            return rows
+        column, singles = self._score_column(table_file, reader), []
+        for row, (number, cells) in zip(rows, table_file.rows, strict=True):
+            score = None if column is None or len(row.source.parts) < 2 else _number(cells[column], row.source.name)
+            group = row.group or f"{table_file.path}, row {number}"  # so that a holdout keeps it whole
+            values = None if score is None else {f"{table_file.path}, row {number}": score}
+            singles += [
+                Row(Text(row.source.name, (part,)), None, row.split, group, values=values) for part in row.source.parts
+            ]
+        return singles
+
+    def _score_column(self, table_file: TableFile, reader: Reader | None) -> int | None:
+        header = list(map(plain_name, table_file.header))
+        if self.score_column is not None:
+            if self.score_column and plain_name(self.score_column) not in header:
+                raise UserError(f'{table_file.path} has no column "{self.score_column}".', "score_column")
+            return header.index(plain_name(self.score_column)) if self.score_column else None
+        named = [at for at, name in enumerate(header) if name in _SCORES]
+        found = named or number_columns(
+            table_file, [at for at, name in enumerate(header) if name in ("label", "labels")]
+        )
+        return found[0] if found else None
+
+    def _split(self, rows: list[Row], training: bool) -> Any:
+        """A text that stands twice is trained on once."""
+        return super()._split(
+            list({(row.content, row.label): row for row in rows}.values()) if training else rows, training
+        )
+
+    def split_of(self, rows: list[Row], training: bool) -> CorpusSplit:
+        split = super().split_of(rows, training)
+        if not training:
+            split.repeats = np.append(False, split.keys[1:] == split.keys[:-1])  # rows are sorted by content
+            numbers = {pair: n for n, pair in enumerate(sorted({pair for row in rows for pair in row.values or ()}))}
+            pairs = [next(((numbers[p], s) for p, s in (row.values or {}).items()), (np.nan, np.nan)) for row in rows]
+            split.pairs = np.array(pairs, np.float32) if len(numbers) > 1 else None
+        return split
+
+    def new_split(self, sources: list[Text], labels: np.ndarray, contents: str, training: bool) -> CorpusSplit:
+        return CorpusSplit(sources, labels, contents, self.augment if training else None, self.seed)
+
+    def contents(self) -> dict[str, str]:
+        scored = {} if self.val.pairs is None else {"the validation pairs": digest(self.val.pairs.tobytes())}
+        return super().contents() | scored
+
+
+def _number(cell: str, place: str) -> float | None:
+    try:
+        number = float(cell.replace(",", ".") or "nan")
+    except ValueError:
+        raise UserError(
+            f'{place}: the score {cell!r:.40} is no number. Mend it, or set this to "".', "score_column"
+        ) from None
+    return number if np.isfinite(number) else None
