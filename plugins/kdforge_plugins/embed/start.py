@@ -28,10 +28,11 @@ def start(student: Encoder, teacher: SpaceTeacher | None, space: Space, adaptati
         axes = principal_axes(features).T[: space.width]
         student.set_head(torch.eye(space.width, len(axes)) @ axes, torch.zeros(space.width))
     else:
-        student.set_head(*_ridge(features, targets))
+        student.set_head(*ridge(features, targets))
 
 
-def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight and a bias, with the penalty that does best on each row when that is left out."""
     from sklearn.linear_model import RidgeCV
 
     scale = max(float(features.var(0).mean()), 1e-12) * len(features)

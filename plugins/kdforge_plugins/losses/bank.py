@@ -26,8 +26,8 @@ class Bank(nn.Module):
         self,
         context: LossContext,
         *,
-        size: Annotated[int, Field(ge=2, le=1_000_000)] = 8192,
-        temperature: PositiveFloat = 0.05,
+        size: Annotated[int, Field(ge=2, le=1_000_000)] = 4096,
+        temperature: PositiveFloat = 0.1,
     ) -> None:
         super().__init__()
         self.temperature, self._sizes = temperature, context.facts.get("vector_sizes", ())

@@ -20,14 +20,25 @@ def by_length(run: Callable[[Tokens], list[Tensor]], inputs: Tokens, spec: TextS
     # Finding the lengths would make a GPU wait, and a compiled model would be compiled again for each.
     if not mask.is_cpu or torch.compiler.is_compiling():
         return run(inputs)
-    lengths, order = mask.sum(1).clamp(min=1).sort(stable=True, descending=True)
-    groups = []
+    rows, groups = zip(*_grouped(inputs, spec), strict=True)
+    results = []
+    for group in groups:
+        gap = mask.shape[1] - group["attention_mask"].shape[1]
+        padding = (gap, 0) if spec.pads_left else (0, gap)
+        results.append([F.pad(each, (0, 0, *padding)) if each.ndim == 3 else each for each in run(group)])
+    return [torch.cat(parts)[torch.cat(rows).argsort()] for parts in zip(*results, strict=True)]
+
+
+def in_groups(inputs: Tokens, spec: TextSpec) -> list[Tokens]:
+    """For work that doesn't need the batch's order."""
+    return [group for _, group in _grouped(inputs, spec)]
+
+
+def _grouped(inputs: Tokens, spec: TextSpec) -> Iterator[tuple[Tensor, Tokens]]:
+    lengths, order = inputs["attention_mask"].sum(1).clamp(min=1).sort(stable=True, descending=True)
     for start, end in _groups(lengths.tolist()):
-        longest = int(lengths[start])
-        results = run({key: part[order[start:end], spec.real_part(longest)] for key, part in inputs.items()})
-        padding = (mask.shape[1] - longest, 0) if spec.pads_left else (0, mask.shape[1] - longest)
-        groups.append([F.pad(each, (0, 0, *padding)) if each.ndim == 3 else each for each in results])
-    return [torch.cat(parts)[order.argsort()] for parts in zip(*groups, strict=True)]
+        rows, real = order[start:end], spec.real_part(int(lengths[start]))
+        yield rows, {key: part[rows, real] for key, part in inputs.items()}
 
 
 def _groups(lengths: list[int]) -> Iterator[tuple[int, int]]:

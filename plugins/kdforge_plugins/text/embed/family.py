@@ -3,19 +3,25 @@
 import json
 import re
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import PositiveInt
+from torch import Tensor
 
-from kdforge import ModelContext, Teacher, UserError
+from kdforge import Adaptation, ModelContext, Teacher, UserError
 from kdforge_plugins.embed.space import Space
 from kdforge_plugins.loading.hub import SAFELY, downloading
 from kdforge_plugins.text.embed.encoder import SentenceModel, SentenceSpec, library, modules
+from kdforge_plugins.text.embed.skipping import POST_NORM_FAMILIES, each_token, folded_embeddings
 from kdforge_plugins.text.family import LENGTH, spec_of, with_layers
+from kdforge_plugins.text.lengths import Tokens, in_groups
 
 Name = Annotated[str, "a name on the hub, or a folder. A plain transformer gets mean pooling"]
 MaxLength = Annotated[int | None, LENGTH, "in tokens; unset: the model's own limit"]
 LONGEST_STATIC = 512
+_MOST_SIGHTINGS = 120_000
 _NO_LIMIT = 10**9  # a tokenizer that has none gives a huge number
 _E5 = re.compile(r"(^|[/-])e5-(small|base|large)(?!.*instruct)")  # trained with a prefix that its files don't tell
 
@@ -66,6 +72,31 @@ def sentence_teacher(
     return Teacher(SentenceModel(net, spec, model, prompt_length))
 
 
+class _Skipping(SentenceModel):
+    """A new student that lacks its model's first layers."""
+
+    def __init__(self, skipped: int, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._skipped = skipped
+
+    def begin(self, adaptation: Adaptation) -> None:
+        split, spec = adaptation.data.train, self.input_form
+        first_layers = with_layers(loaded(self.name)[0].model, range(1, self._skipped + 1)).eval()
+        texts: list[Tokens] = []
+        for rows in np.array_split(np.random.default_rng(0).permutation(len(split)), -(-len(split) // 512)):
+            texts += in_groups(split.inputs(rows, 0, [spec])[0], spec)
+            if sum(int(each["attention_mask"].sum()) for each in texts) >= _MOST_SIGHTINGS:
+                break
+
+        def compute() -> dict[str, Tensor]:
+            total = 3 * first_layers.config.vocab_size + sum(int(each["attention_mask"].sum()) for each in texts)
+            with adaptation.console.progress("Folding the first layers into a table", total, "tokens") as meter:
+                return folded_embeddings(first_layers.to(adaptation.device), spec, texts, meter.advance)
+
+        known = each_token, *first_layers.state_dict().values(), *(each["input_ids"] for each in texts)
+        self.net[0].model.embeddings.load_state_dict(adaptation.remembered(compute, *known))
+
+
 def sentence_student(
     context: ModelContext,
     *,
@@ -76,7 +107,8 @@ def sentence_student(
 ) -> SentenceModel:
     """A sentence encoder or any text encoder, or some of its layers. Needs `kdforge[embedding]`.
 
-    It takes no prompt: it learns the vectors that the teacher gives with its own.
+    It takes no prompt: it learns the vectors that the teacher gives with its own. Where a BERT's `layers` begin after
+    the first, its table of tokens is refitted to stand in for the earlier ones.
     """
     space, net = space_of(context), loaded(str(context.saved or model))
     net.prompts, net.default_prompt_name, net.truncate_dim = dict.fromkeys(net.prompts, ""), None, None
@@ -84,7 +116,9 @@ def sentence_student(
         if not isinstance(net[0], modules().Transformer):
             raise UserError(f"{model} has none.", "layers")
         net[0].model = with_layers(net[0].model, layers)
-    student = SentenceModel(net, sentence_spec(net, model, max_length, context), model, dropout=dropout)
+    skips = layers and layers[0] > 1 and not context.saved and net[0].config.model_type in POST_NORM_FAMILIES
+    kind = partial(_Skipping, layers[0] - 1) if skips else SentenceModel
+    student = kind(net, sentence_spec(net, model, max_length, context), model, dropout=dropout)
     if not context.saved:
         student.embed_in(space)
     return student

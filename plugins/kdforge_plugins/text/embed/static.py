@@ -4,20 +4,23 @@ from collections.abc import Callable
 from typing import Annotated
 
 import torch
-from torch import Tensor
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
 
-from kdforge import Adaptation, ModelContext, require
+from kdforge import Adaptation, ModelContext
 from kdforge_plugins.text.embed.encoder import SentenceModel, library, modules
 from kdforge_plugins.text.embed.family import LONGEST_STATIC, loaded, sentence_spec, space_of
+from kdforge_plugins.text.embed.skipping import each_token
 from kdforge_plugins.text.family import LENGTH
-
-_TOKENS_AT_ONCE = 512
 
 
 class StaticModel(SentenceModel):
     """A mean is linear, so a new one's head is folded into the table."""
 
     is_new = False
+
+    def heads(self) -> list[nn.Module]:
+        return [self.net]
 
     def add_head(self, width: int) -> None:
         if self.is_new:  # its real rows come in `begin`
@@ -47,7 +50,7 @@ class StaticModel(SentenceModel):
                 return {"table": _token_vectors(source.to(adaptation.device), len(self._table), meter.advance)}
 
         known = source.settings, source.input_form.tokenizer, *net.state_dict().values()
-        self._set_table(adaptation.remembered(compute, _token_vectors, *known)["table"])
+        self._set_table(adaptation.remembered(compute, static_student, each_token, *known)["table"])
 
     def set_head(self, weight: Tensor, bias: Tensor) -> None:
         if self.is_new:
@@ -58,19 +61,12 @@ class StaticModel(SentenceModel):
 
 @torch.no_grad()
 def _token_vectors(source: SentenceModel, count: int, advance: Callable[[int], None]) -> Tensor:
-    """Each token as a whole text, between the special ones that any text gets."""
     if source.is_static:
         return source.net[0].embedding.weight.clone()
-    tokenizer = require("tokenizers", "embedding").Tokenizer.from_str(source.input_form.tokenizer)
-    example, device, vectors = tokenizer.encode("a"), next(source.parameters()).device, []
-    before = example.special_tokens_mask.index(0)
-    after = example.special_tokens_mask[::-1].index(0)
-    frame = torch.tensor([*example.ids[:before], 0, *example.ids[len(example.ids) - after :]], device=device)
-    for tokens in torch.arange(count).split(_TOKENS_AT_ONCE):
-        ids = frame.repeat(len(tokens), 1)
-        ids[:, before] = tokens
-        vectors.append(source.eval().run({"input_ids": ids, "attention_mask": torch.ones_like(ids)})[0].cpu())
-        advance(len(tokens))
+    device, vectors = next(source.parameters()).device, []
+    for inputs, _ in each_token(source.input_form, count):
+        vectors.append(source.eval().run(send_to_device(inputs, device))[0].cpu())
+        advance(len(vectors[-1]))
     return torch.cat(vectors)
 
 

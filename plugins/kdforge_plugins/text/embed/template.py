@@ -12,12 +12,14 @@ from kdforge import Candidate, CandidateContext, Console, Dataset, Screen, Task,
 from kdforge_plugins.classify.template import line, model_lines
 from kdforge_plugins.embed.template import vector_file
 from kdforge_plugins.loading.hub import config_of
+from kdforge_plugins.text.embed.skipping import POST_NORM_FAMILIES
 
 TEACHER = "sentence-transformers/all-MiniLM-L12-v2"
 STATIC = "static"
 _SMALL = "sentence-transformers/all-MiniLM-L6-v2"  # for a teacher that has no layers to lend
-_BATCH, _MOST_STEPS, _MOST_VIEWS = 128, 20_000, 8
-_TEACHER_SECONDS, _STUDENT_SECONDS = 600, 1000
+_BATCH, _RATE, _STATIC_BATCH, _STATIC_RATE = 128, 4e-4, 512, 3e-3
+_MOST_STEPS, _MOST_VIEWS = 5000, 8
+_TEACHER_SECONDS, _STUDENT_SECONDS = 600, 900
 
 
 def named(role: Literal["teacher", "student"], name: str, use: str = "sentence_transformers") -> Candidate:
@@ -31,30 +33,20 @@ def named(role: Literal["teacher", "student"], name: str, use: str = "sentence_t
 
 
 def students_of(name: str) -> list[Candidate]:
-    """The model with each number of its layers, from all down to one."""
+    """The model with each number of its layers, from all down to one: its last ones, where it can begin there."""
     whole = named("student", name)
-    if "model" not in whole.table or not (depth := depth_of(whole.table["model"])):
-        return [whole]
-    return [
-        replace(
-            whole.with_options(**{"layers": kept_layers(count, depth)} if count < depth else {}),
-            variant=f"{count} layer{'s' * (count > 1)}",
-            work=count,
-        )
-        for count in range(depth, 0, -1)
-    ]
-
-
-def depth_of(model: str) -> int:
-    """0 for a model with no transformer at its top."""
     try:
-        return getattr(config_of(model), "num_hidden_layers", 0)
-    except UserError:
-        return 0
+        config = config_of(whole.table["model"])
+        depth = config.num_hidden_layers
+    except KeyError, AttributeError, UserError:  # it has no transformer at its top
+        return [whole]
 
+    def with_layers(count: int) -> Candidate:
+        first = depth - count if config.model_type in POST_NORM_FAMILIES else 0
+        layers = {"layers": list(range(first + 1, first + count + 1))} if count < depth else {}
+        return replace(whole.with_options(**layers), variant=f"{count} layer{'s' * (count > 1)}", work=count)
 
-def kept_layers(count: int, depth: int) -> list[int]:
-    return list(range(1, count + 1))
+    return list(map(with_layers, range(depth, 0, -1)))
 
 
 def static_of(name: str) -> Candidate:
@@ -68,6 +60,7 @@ def for_texts(context: CandidateContext) -> list[Candidate]:
     lender = _lender(context.teachers[0] if context.teachers else TEACHER)
     is_file = bool(context.teachers and vector_file(context.teachers[0]))
     tables = tomllib.loads("\n".join(_settings_lines(_most_epochs(context.data), 0 if is_file else _MOST_VIEWS, False)))
+    tables["train"] |= {"lr": _STATIC_RATE, "backbone_lr": _RATE}  # only a static table counts as a head
     shorter = students_of(lender)
     return [
         named("teacher", TEACHER),
@@ -105,7 +98,7 @@ def recipe_for(
     samples, is_unhurried = len(data.train), hardware["device"] == "cuda"
     epochs, views = _most_epochs(data), _MOST_VIEWS
     if not is_unhurried:
-        epochs = int(np.clip(_STUDENT_SECONDS * student_speed / samples, 1, epochs))
+        epochs = int(np.clip(round(_STUDENT_SECONDS * student_speed / samples), 1, epochs))
         views = int(np.clip(round(_TEACHER_SECONDS * teacher_speed / samples), 1, views))
     views = 0 if vector_file(teacher) else min(views, epochs)
     minutes = max(1, round((views / teacher_speed + epochs / student_speed) * samples / 60))
@@ -142,11 +135,9 @@ def _settings_lines(epochs: int, views: int, is_static: bool) -> list[str]:
         *line(f"views = {max(views, 1)}", "the first is the texts themselves; the teacher runs once a view"),
         *line("splice = 0.5", "chance of ending a text with another's end", views),
         *line("span = 0.5", "chance of keeping only a run of its words", views),
-        f"\n[train]\nepochs = {epochs}\nbatch_size = {_BATCH}\nlr = 1e-3\nweight_decay = 0",
-        f"eval_every = {max(1, epochs // 4)}",
+        f"\n[train]\nepochs = {epochs}\nbatch_size = {_STATIC_BATCH if is_static else _BATCH}",
+        f"lr = {_STATIC_RATE if is_static else _RATE}\nweight_decay = 0\neval_every = {math.ceil(epochs / 2)}",
         "\n[loss]",
         *line("align = {}", "the teacher's own vector"),
         *line("bank = { weight = 0.2 }", "its ranking of other texts"),
-        "\n[evaluator]\nneighbours = {}",
-        *line("index = { samples = 100000 }", "searches among up to so many training texts"),
     ]
