@@ -33,9 +33,7 @@ class Judge:
             json.loads((work / "teacher.json").read_text()),
         )
         self.spearman, self.nearest, self.speed = self.measured(self.teacher)
-        print(
-            f"teacher: Spearman {100 * self.spearman:.2f}, {self.speed:,.0f} texts/s, {self.teacher_seconds:.0f} s a pass"
-        )
+        print(f"teacher: Spearman {100 * self.spearman:.2f}, {self.speed:,.0f} texts/s, {self.teacher_seconds:.0f} s")
 
     def measured(self, model):
         model.encode(self.queries[:64])

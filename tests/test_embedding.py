@@ -67,7 +67,7 @@ def recipe(files, **changes):
 
 
 def of_images(images, **changes):
-    return {
+    tables = {
         "report": False,
         "data": {"use": "gallery", "path": str(images)},
         "augment": {"views": 1},
@@ -76,12 +76,13 @@ def of_images(images, **changes):
         "train": {"epochs": 2, "batch_size": 32, "precision": "fp32"},
         "loss": {"align": {}},
     } | changes
+    return {key: table for key, table in tables.items() if table is not None}
 
 
 @pytest.fixture(scope="module")
 def shipped(files):
     settings = {"teacher.model": str(files / "teacher"), "student.model": str(files / "teacher")}
-    settings |= {"student.layers": [1, 2], "train.batch_size": 32, "data.val_path": str(files / "pairs.csv")}
+    settings |= {"student.layers": [3, 4], "train.batch_size": 32, "data.val_path": str(files / "pairs.csv")}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KDFORGE_CACHE", str(files / "cache"))
         return kdforge.run("embedding", data=files / "corpus.txt", set=settings, out=files / "run")
@@ -179,6 +180,7 @@ def test_embed_streams_every_kind_of_file_in_order(shipped, monkeypatch, capsys)
     table = pandas.read_parquet(kdforge.embed(shipped.folder, Path("other.csv"), "a.parquet", column="asked"))
     assert list(table.text) == lines
     np.testing.assert_allclose(np.stack(table.embedding), expected, atol=1e-5)
+    assert "--column" in output(capsys, "embed", shipped.folder, "other.csv", "--out", "x.npy", code=2)
     assert "already exists" in output(capsys, "embed", shipped.folder, "a", "--out", "all.npy", code=2)
     assert "kdforge embed" in output(capsys, "predict", shipped.folder, "a film", code=2)
     Path("gap.csv").write_text("text,n\n" + "good,1\n" * 7 + ",1\n")
@@ -206,6 +208,30 @@ def test_a_file_of_vectors_teaches_as_its_model_does(files):
     for name, fault in (faults | {"short.parquet": f"no vector for 1 texts: '{corpus[0]}"}).items():
         with pytest.raises(UserError, match=fault):
             job_of(plain | {"teacher": {"use": "vectors", "path": name}})
+
+
+def test_two_processes_train_the_same_encoder(files):
+    tables = recipe(files, student=recipe(files)["student"] | {"layers": [3, 4]})
+    tables["train"] |= {"optimizer": "sgd", "epochs": 1, "batch_size": 31}
+    one, two = (kdforge.run(tables, processes=count, out=str(count)) for count in (1, 2))
+    assert two.record["hardware"]["processes"] == 2
+    assert distance("1", "2") < 1e-4
+    assert two.metrics == pytest.approx(one.metrics, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("Bert", {}), ("Roberta", {"pad_token_id": 0, "intermediate_size": 32})]
+)
+def test_a_table_stands_in_for_the_first_layers(files, family, settings):
+    model = {"use": "sentence_transformers", "model": write_model(Path("base").absolute(), family, **settings)}
+    run = kdforge.run(recipe(files, teacher=model, student=model | {"layers": [4]}, train={"epochs": 0}))
+    whole, student = (SentenceTransformer(str(each))[0] for each in ("base", run.folder / "student"))
+    tokens = {key: part for key, part in whole.preprocess(sentences(50, 9)).items() if key != "modality"}
+    real = tokens["attention_mask"].bool()
+    with torch.no_grad():
+        before, *_, wanted, _ = (each[real] for each in whole.model(**tokens, output_hidden_states=True).hidden_states)
+        given = student.model(**tokens, output_hidden_states=True).hidden_states[0][real]
+    assert (given - wanted).norm() < 0.7 * (before - wanted).norm()
 
 
 def test_a_resumed_run_is_the_same_run(files):
@@ -263,6 +289,15 @@ def test_an_image_student_lives_in_the_teachers_space(images, capsys):
     assert "recall_at_1" in output(capsys, "eval", "out")
 
 
+def test_a_student_may_keep_its_own_space(images, capsys):
+    output(capsys, "init", images, "--task", "embedding", "--set", "data.dimensions=own")
+    tables = tomllib.loads(Path(f"{images.name}.toml").read_text())
+    run = kdforge.run(of_images(images, data=tables["data"], loss=tables["loss"]), out="out")
+    assert not [name for name in run.metrics if "teacher_index" in name or "cosine" in name]
+    kdforge.run(of_images(images, teacher=None, loss=None, train={"epochs": 0}), out="plain")
+    assert kdforge.load("out").embed(images).shape == kdforge.load("plain").embed(images).shape
+
+
 def test_images_take_a_table_of_vectors_by_their_paths(images, capsys):
     paths = sorted(images.glob("*/*/*.png"))[::-1]
     vectors = [[1.0 * (colour in path.name) + 0.1 for colour in ("red", "green", "blue")] for path in paths]
@@ -273,6 +308,8 @@ def test_images_take_a_table_of_vectors_by_their_paths(images, capsys):
     tables = tomllib.loads(Path(f"{images.name}.toml").read_text())
     tables |= {"student": custom("plain"), "train": {"epochs": 1}}
     assert kdforge.run(saved(tables)).metrics["teacher.index.recall_at_1"] == 1
+    np.save("v.npy", vectors[::-1])
+    assert kdforge.run(tables, set={"teacher.path": "v.npy"}).metrics["teacher.index.recall_at_1"] == 1
 
 
 def test_with_labels_the_baseline_trains_on_them(images):

@@ -66,7 +66,9 @@ def test_the_example_for_dense_outputs_can_be_followed(capsys):
     assert json.loads(Path("runs/segment/result.json").read_text())["scores"]["student"] > 0.9
 
 
-@pytest.mark.parametrize(("page", "shipped"), [("text", "bert"), ("super_resolution",) * 2, ("clips",) * 2])
+@pytest.mark.parametrize(
+    ("page", "shipped"), [("text", "bert"), ("super_resolution",) * 2, ("clips",) * 2, ("embedding",) * 2]
+)
 def test_a_tasks_example_is_its_shipped_recipe(page, shipped):
     tables = tomllib.loads(blocks(f"{page}.md", "toml")[0])
     Path(tables["data"]["path"]).mkdir()

@@ -202,6 +202,9 @@ class Dataset(ABC):
     located_by: ClassVar[tuple[str, ...]] = ("path",)
     """The options that say where the data is, which `--data` replaces."""
 
+    needs_asking: ClassVar[bool] = False
+    """It reads what others do, so it is recognised only where a recipe or `--task` asks for its task."""
+
     train: Split
     val: Split
     classes: list[str]

@@ -80,6 +80,9 @@ class Task:
     predicts_at_once: ClassVar[int | None] = None
     """The most samples in a batch of `predict`: 1 if they differ in shape."""
 
+    timed_batch: ClassVar[int | None] = None
+    """The samples that `init` and `search` time a model on, where a few would run much slower than a real batch."""
+
     files_folder: ClassVar[str] = ""
     """If set, `kdforge predict` has `write` put predictions in a folder, by default of this name."""
 

@@ -28,7 +28,7 @@ def recognise(
     readings = {
         name: each.reading(path, valid[name])
         for name, each in datasets.items()
-        if not tasks or each.task in tasks or each.task_with(valid[name]) in tasks
+        if each.task in tasks or each.task_with(valid[name]) in tasks or not (tasks or each.needs_asking)
     }
     if not (fit := max((reading.fit for reading in readings.values()), default=0)):
         raise UserError(f"{path} has no layout that a data set recognises. Tried: {', '.join(readings)}.", "path")

@@ -101,9 +101,11 @@ class Resolver:
                 self._follow_path(table, tasks)
             if "use" not in table:
                 return None
-        factory = self._factory("dataset", "data", table)
+        factory: Any = self._factory("dataset", "data", table)
         if factory is None:
             return None
+        if tasks and factory.task not in tasks:
+            self.problems.add("data.use", f'is for "{factory.task}", and --task asks for "{task}".')
         augment = _omit(self._table(self.source.tables, "augment"), Views)
         option = options_of(factory).get("augment")
         settings = _bare(option.annotation) if option else Views

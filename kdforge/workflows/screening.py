@@ -4,7 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -86,13 +86,11 @@ class Screen:
         context = replace(self._context, student_form=student_form)
         return build_model(candidate.role, candidate.table, context, self._plugins)
 
-    def aim_at(self, variants: Sequence[Candidate]) -> None:
-        """From now on, students are built for this teacher: the first of its variants that loads."""
-        for candidate in variants:
-            with suppress(*[UserError] * (candidate is not variants[-1])):
-                teacher = self._task.teacher_for(self.build(candidate), self._context)
-                self._context = replace(self._context, facts={**self._context.facts, **teacher.own_facts})
-                return
+    def aim_at(self, teacher: Candidate) -> None:
+        """From now on, students are built for this teacher."""
+        context = replace(self._context, train=self._split.subset(np.arange(min(len(self._split), _TIMED_SAMPLES))))
+        facts = self._task.teacher_for(self.build(teacher), context).own_facts
+        self._context = replace(self._context, facts={**self._context.facts, **facts})
 
     def teachers(
         self,
@@ -150,7 +148,7 @@ class Screen:
         return self._teacher_speed(_Loaded(teacher, self._task, self._hardware, self._loader))
 
     def _teacher_speed(self, teacher: _Loaded) -> float:
-        rows = np.arange(min(len(self._split), _TIMED_SAMPLES))
+        rows = self._split.by_size(np.arange(min(len(self._split), self._task.timed_batch or _TIMED_SAMPLES)), 0)
         self._prepare(teacher.plugin.models, rows)
         teacher.outputs(rows[:2])  # which also shows folding the layers that must stay
         for model in teacher.plugin.models:
@@ -159,7 +157,7 @@ class Screen:
 
     def student_speed(self, student: Student) -> float:
         """Samples a second, of loading a batch and passing it forward and back."""
-        rows, hardware = np.resize(np.arange(len(self._split)), _TIMED_BATCH), self._hardware
+        rows, hardware = np.resize(np.arange(len(self._split)), self._task.timed_batch or _TIMED_BATCH), self._hardware
         self._prepare([student], rows)
         student.to(hardware.device).train().requires_grad_(True)
         keys = (*self._task.predicts_from, "embedding")

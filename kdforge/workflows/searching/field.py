@@ -45,9 +45,9 @@ class Field:
 def field_of(setting: Setting, offers: Offers, screen: Screen) -> Field:
     journal = setting.journal
     if setting.task.imitates:
-        if len({each.name for each in offers.teachers}) != 1:
+        if len(offers.teachers) != 1:
             raise UserError("name the one model that the student is to stand in for.", "--teacher")
-        screen.aim_at(offers.teachers)
+        screen.aim_at(offers.teachers[0])
     setting.announce("Timing the students")
     timing = StudentTiming(setting.request, screen, setting.exporter, setting.console)
     entrants = timing.entrants(offers.students, lambda: journal.spent < _TIMING_SHARE * journal.total)

@@ -41,7 +41,7 @@ class Spreading(Teacher):
             raise UserError("needs one class a sample, and some labels or data.class_names.", "use")
         self._members: list[Teacher] = [part.build(context) for part in members]
         super().__init__(*(model for member in self._members for model in member.models))
-        self._first, self._classes, self._balance, self._most = self._members[0], context.classes, balance, samples
+        self._first, self._classes, self.balance, self._most = self._members[0], context.classes, balance, samples
         self._probe: dict[str, Tensor] = {}
         has_labels = context.train is None or context.train.labelled.any()
         if not (has_labels or any(isinstance(member, ZeroShot) for member in self._members)):
@@ -67,7 +67,7 @@ class Spreading(Teacher):
         views = output_of(
             adaptation, adaptation.data.train.unmixed(), evidence.rows, self._first, features_key(self._first)
         )
-        given = (evidence.labels, len(self._classes), evidence.by_name, self._balance)
+        given = (evidence.labels, len(self._classes), evidence.by_name, self.balance)
 
         def compute() -> dict[str, Tensor]:
             adaptation.console.note("Spreading the labels and guesses, and fitting the teacher's head to them")

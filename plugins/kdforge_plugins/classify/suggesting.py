@@ -22,7 +22,8 @@ def suggestions(teacher: Teacher, adaptation: Adaptation, count: int, named_by: 
         raise UserError("can't take labels from a table, so `suggest` has no use for it.", "data")
     known = teacher.evidence if isinstance(teacher, Spreading) else Evidence.of([teacher], adaptation)
     neighbours, classes = Neighbours(known.spaces), max(len(data.classes), 1)
-    guesses = guessed(neighbours, known.labels, classes, known.by_name)
+    balance = not isinstance(teacher, Spreading) or teacher.balance
+    guesses = guessed(neighbours, known.labels, classes, known.by_name, balance)
     chosen = most_informative(neighbours, guesses, known.labels, count)
     has_guesses = known.by_name is not None or bool((known.labels >= 0).any())
 
@@ -39,7 +40,7 @@ def suggestions(teacher: Teacher, adaptation: Adaptation, count: int, named_by: 
             named_by: shown,
         }
 
-    doubts = doubted(neighbours, known.labels, classes, known.by_name)
+    doubts = doubted(neighbours, known.labels, classes, known.by_name, balance)
     adaptation.console.say(f"There are {len(chosen):,} samples to label, and {len(doubts):,} labels to look at again.")
     return [
         *(row(at, guesses[at], "unlabelled") for at in chosen),
@@ -66,12 +67,14 @@ def most_informative(neighbours: Neighbours, guesses: Tensor, labels: Tensor, co
     return chosen
 
 
-def doubted(neighbours: Neighbours, labels: Tensor, classes: int, by_name: Tensor | None = None) -> dict[int, Tensor]:
+def doubted(
+    neighbours: Neighbours, labels: Tensor, classes: int, by_name: Tensor | None = None, balance: bool = True
+) -> dict[int, Tensor]:
     """The rows whose labels the other labels firmly contradict, with what those give them, the surest first."""
     fold_of, doubts = labels.argsort(stable=True).argsort() % _FOLDS, dict[int, Tensor]()
     for held in ((fold_of == fold) & (labels >= 0) for fold in range(_FOLDS)):
         rest, rows = labels.masked_fill(held, -1), held.nonzero()[:, 0]
-        odds = guessed(neighbours, rest, classes, by_name)[rows]
+        odds = guessed(neighbours, rest, classes, by_name, balance)[rows]
         is_doubted = (odds.amax(1) > _SURE) & (odds[torch.arange(len(rows)), labels[rows]] < _FAINT)
         is_doubted &= torch.isin(labels[rows], rest)  # nothing could speak for a class's only label
         doubts |= dict(zip(rows[is_doubted].tolist(), odds[is_doubted], strict=True))

@@ -2,16 +2,15 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from kdforge import Reading, UserError
+from kdforge import UserError
 from kdforge_plugins.evaluators.embedded import OVERLAP, RECALL, SPEARMAN
 from kdforge_plugins.tables.labelled import ClassDataset
 from kdforge_plugins.tables.rows import Row, labels_of
@@ -50,10 +49,13 @@ class Listed(ClassSplit):
         return self.with_places(super().inputs(rows, view, others) if others else [], rows, specs)  # type: ignore[safe-super]
 
     def with_places(self, others: list[Any], rows: np.ndarray, specs: Sequence[Any]) -> list[Any]:
+        if PlaceSpec() not in specs:
+            return others
         keys: Any = self.keys
-        places = (self.listing.places[keys[row : row + 1].tobytes()] for row in rows)
-        rest = iter(others)
-        return [torch.tensor(list(places)) if spec == PlaceSpec() else next(rest) for spec in specs]
+        places, rest = [self.listing.places.get(keys[row : row + 1].tobytes()) for row in rows], iter(others)
+        if None in places:
+            raise UserError("can't be searched by a file of vectors, which has none for it.", "pool")
+        return [torch.tensor(places) if spec == PlaceSpec() else next(rest) for spec in specs]
 
     def findings(self, spec: Any) -> list[str]:
         return [] if spec == PlaceSpec() else super().findings(spec)
@@ -63,11 +65,11 @@ class Listed(ClassSplit):
 class Embeddable(ClassDataset):
     """A subclass gives `name_of`, and a `Listed` from `new_split`."""
 
-    labels_are_optional = True
+    labels_are_optional = needs_asking = True
 
     dimensions: Annotated[
-        tuple[Annotated[int, Field(ge=1)], ...] | Annotated[int, Field(ge=1)],
-        "a smaller space than the teacher's, or several nested ones; unset: the teacher's own",
+        tuple[Annotated[int, Field(ge=1)], ...] | Annotated[int, Field(ge=1)] | Literal["own"],
+        "a smaller space than the teacher's, several nested ones, or the student's `own`; unset: the teacher's",
     ] = ()
     balance: Any = _fixed("none")
     class_order: Any = _fixed(())
@@ -82,21 +84,22 @@ class Embeddable(ClassDataset):
         """What a table of vectors knows a sample by."""
         raise NotImplementedError
 
-    @classmethod
-    def reading(cls, path: Path, options: Mapping[str, Any]) -> Reading:
-        """Far below the same layout's for classes, so that it is taken only when its task is asked for."""
-        reading = super().reading(path, options)
-        return replace(reading, fit=reading.fit / 100)
-
     def __post_init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self.listing = Listing([], self.noun)
         self._order: dict[int, int] = {}
         super().__post_init__()
-        sizes = [self.dimensions] if isinstance(self.dimensions, int) else self.dimensions
+        sizes = (
+            [self.dimensions]
+            if isinstance(self.dimensions, int)
+            else ()
+            if self.dimensions == "own"
+            else self.dimensions
+        )
         train = getattr(self, "train", self.val)
         scores = [SPEARMAN if getattr(self.val, "pairs", None) is not None else _by_labels(self.val), _by_labels(train)]
         self.facts = {**self.facts, "vector_sizes": sorted(set(sizes)), "scores": scores}
+        self.facts |= {"own_space": True} if self.dimensions == "own" else {}
         seen = len(np.intersect1d(self.val.labels[self.val.labelled], train.labels))
         if seen and self.context.scored_classes is None:
             self.findings += (f"Training has {self.noun} of {seen:,} of the scored classes. New ones may do worse.",)

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from kdforge import Adaptation, LazyOutputs, ModelContext, Outputs, Split, Teacher, UserError
+from kdforge_plugins.embed.dataset import PlaceSpec
 from kdforge_plugins.losses.align import TARGET
 
 _MOST_ROWS, _TRIAL_ROWS, _PROBED_ROWS = 8192, 32, 4
@@ -29,7 +30,8 @@ class SpaceTeacher(Teacher):
             raise UserError(f"gives {vectors.shape[1]:,} dimensions, and data.dimensions asks for {self._width:,}.")
         self._axes = torch.eye(vectors.shape[1], self._width)
         is_unit = bool(((vectors.norm(dim=1) - 1).abs() < 0.02).all())
-        self.own_facts = {"teacher_width": vectors.shape[1], "unit_length": is_unit}
+        if not context.facts.get("own_space"):
+            self.own_facts = {"teacher_width": vectors.shape[1], "unit_length": is_unit}
 
     @torch.no_grad()
     def _some_vectors(self, context: ModelContext) -> Tensor:
@@ -37,6 +39,11 @@ class SpaceTeacher(Teacher):
         specs = [model.input_form for model in self.models]
         if not all(isinstance(spec, split.form_type) for spec in specs):
             raise UserError(f"{self.models[0].name} takes another kind of sample than the data has.")
+        if PlaceSpec() in specs and split.augment:
+            raise UserError(
+                "has vectors of the samples as they are, so it can't teach changed ones. For texts leave out "
+                '[augment], and for images set crop = "none" and flip = false there.'
+            )
         inputs = send_to_device(split.inputs(np.arange(min(len(split), _PROBED_ROWS)), 0, specs), context.device)
         sources = [
             m.to(context.device).eval()(each, ["embedding"]) for m, each in zip(self.models, inputs, strict=True)
@@ -74,7 +81,7 @@ class SpaceTeacher(Teacher):
         return self._inner.parameter_count()
 
     def describe(self) -> dict[str, str]:
-        return self._inner.describe() | {"dimensions": str(self.own_facts["teacher_width"])}
+        return self._inner.describe() | {"dimensions": str(len(self._axes))}
 
 
 def sampled_rows(adaptation: Adaptation) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdforge import Adaptation, Model, ModelContext, Outputs, Teacher, UserError, digest, require, suggest
+from kdforge import Model, ModelContext, Outputs, Teacher, UserError, digest, require, suggest
 from kdforge_plugins.embed.dataset import Listed, Listing, PlaceSpec
 from kdforge_plugins.tables.rows import some
 
@@ -28,16 +28,6 @@ class _Vectors(Model):
 
     def why_missing(self, key: str) -> str:
         return "A file of vectors holds only the embedding."
-
-
-class _Unaugmented(Teacher):
-    def fit(self, adaptation: Adaptation) -> None:
-        if getattr(adaptation.data.train, "augment", None):
-            raise UserError(
-                "holds vectors of the samples as they are, so it can't teach changed ones. For texts leave out "
-                '[augment], and for images set crop = "none" and flip = false there.',
-                "path",
-            )
 
 
 def vectors_teacher(
@@ -67,7 +57,7 @@ def vectors_teacher(
     if bad := np.flatnonzero(~np.isfinite(vectors).all(1) | ~vectors.any(1)).tolist():
         names = [f"{listing.names[row]!r:.60}" for row in bad[:1000]]
         raise UserError(f"{len(bad):,} vectors in {path} are zero or not finite: those of {some(names, 3)}.", "path")
-    return _Unaugmented(_Vectors(torch.from_numpy(vectors), listing, path.name))
+    return Teacher(_Vectors(torch.from_numpy(vectors), listing, path.name))
 
 
 def _read_npy(path: Path) -> np.ndarray:

@@ -17,7 +17,7 @@ def nested(student: Outputs, teacher: Outputs, sizes: Sequence[int]) -> Iterator
     if vectors.shape != wanted.shape:
         raise UserError(
             f"needs embeddings of one width, not {vectors.shape[1]} and {wanted.shape[1]}. "
-            "For the embedding task take a student that it can give a head, and otherwise take `feature`."
+            "Where the student has a space of its own, take `hint` or `feature`, which learn a projection."
         )
     return ((vectors[:, :size], wanted[:, :size]) for size in sizes or [vectors.shape[1]])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -48,6 +48,8 @@ NAMES: Names = {
 class TextTable:
     """How a file of texts is read."""
 
+    names: ClassVar[Names] = NAMES
+
     text_column: Column = None
     pair_column: Annotated[str | None, 'the second text of a pair; unset: found by its usual names; "": none'] = None
     label_column: LabelColumn = None
@@ -63,7 +65,7 @@ class TextTable:
         return read_any(path, self.separator or ("\t" if ending == ".tsv" else None), self.encoding, rows)
 
     def rows_of(self, table_file: TableFile, split: str, reader: Reader | None = None) -> list[Row]:
-        reader = reader or Reader(NAMES, self, _SPLITS, plainly=True)
+        reader = reader or Reader(self.names, self, _SPLITS, plainly=True)
         rows = []
         for place, own_split, cell in reader.rows(table_file, split):
             parts = (cell["text"] or "", *([cell["pair"]] if cell["pair"] else []))
@@ -107,7 +109,7 @@ class Texts(TextTable, ValuedDataset):
 
     def rows(self) -> list[Row]:
         self._names: list[str] = []
-        rows, reader = [], Reader(NAMES, self, _SPLITS, self.reads_plainly)
+        rows, reader = [], Reader(self.names, self, _SPLITS, self.reads_plainly)
         for table_file, split in self._table_files(reader):
             table_file = self._with_columns_found(reader, table_file, split)
             rows += self.rows_of(table_file, split, reader)
@@ -159,7 +161,7 @@ class Texts(TextTable, ValuedDataset):
     def _table_of(self, name: str, part: Any, reader: Reader) -> TableFile:
         table_file = TableFile(Path(name), list(part.features), [])
         columns = [[""] * len(part)] * len(table_file.header)
-        roles = {reader.column(table_file, role, needs_labels=False): role for role in NAMES}
+        roles = {reader.column(table_file, role, needs_labels=False): role for role in self.names}
         for number, (column, feature) in enumerate(part.features.items()):
             names = getattr(feature, "names", None)
             if number in roles or names or self.has_values or "string" in getattr(feature, "dtype", ""):

@@ -9,11 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from kdforge import Facts, Split, Task, UserError
+from kdforge_plugins.tables.columns import has_column
 from kdforge_plugins.tables.files import files_under, found_in
-from kdforge_plugins.tables.rows import UNLABELLED
+from kdforge_plugins.tables.rows import UNLABELLED, some
 from kdforge_plugins.tables.streaming import parts_in
 from kdforge_plugins.tables.table_file import ENDINGS, TableFile, plain_name
-from kdforge_plugins.text.dataset import TextTable
+from kdforge_plugins.text.dataset import NAMES, TextTable
 from kdforge_plugins.text.split import Text, TextSpec, TextSplit
 
 _FILES = (*ENDINGS, ".txt", ".parquet")
@@ -94,4 +95,6 @@ class OnTexts(Task):
             table.pair_column = pair if table.text_column or not pair or plain_name(pair) in header else None
             if self._column or not self.takes_pairs:
                 table.pair_column = ""
+            if not (self.takes_pairs or table.text_column or has_column(part, NAMES["text"])):
+                raise UserError(f"should name the texts of {part.path}: {some(map(repr, part.header))}.", "--column")
         return table

@@ -15,11 +15,9 @@ from kdforge_plugins.embed.dataset import Embeddable, Listed, PlaceSpec
 from kdforge_plugins.tables.columns import Reader
 from kdforge_plugins.tables.contents import number_columns
 from kdforge_plugins.tables.rows import Row
-from kdforge_plugins.tables.table_file import TableFile, plain_name
-from kdforge_plugins.text.dataset import Texts
+from kdforge_plugins.tables.table_file import TableFile
+from kdforge_plugins.text.dataset import NAMES, Texts
 from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
-
-_SCORES = ("score", "similarity", "similarityscore", "relatedness", "relatednessscore", "sim")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +82,9 @@ class Corpus(Embeddable, Texts):
     """
 
     task = "text_embedding"
+    names = {**NAMES, "score": (("score", "similarity", "similarityscore", "relatedness", "relatednessscore"),)}  # noqa: RUF012
 
-    score_column: Annotated[str | None, 'of pairs; unset: found by its usual names or its contents; "": none'] = None
+    score_column: Annotated[str | None, 'of pairs; unset: found by its usual names; "": none'] = None
     augment: CorpusAugment = CorpusAugment()
 
     def name_of(self, source: Text) -> str:
@@ -95,7 +94,7 @@ class Corpus(Embeddable, Texts):
         rows = super().rows_of(table_file, split, reader)
         if all(len(row.source.parts) == 1 for row in rows):
             return rows
-        column, singles = self._score_column(table_file, reader), []
+        column, singles = reader and self._score_column(table_file, reader), []
         for row, (number, cells) in zip(rows, table_file.rows, strict=True):
             score = None if column is None or len(row.source.parts) < 2 else _number(cells[column], row.source.name)
             group = row.group or f"{table_file.path}, row {number}"  # so that a holdout keeps it whole
@@ -105,17 +104,12 @@ class Corpus(Embeddable, Texts):
             ]
         return singles
 
-    def _score_column(self, table_file: TableFile, reader: Reader | None) -> int | None:
-        header = list(map(plain_name, table_file.header))
-        if self.score_column is not None:
-            if self.score_column and plain_name(self.score_column) not in header:
-                raise UserError(f'{table_file.path} has no column "{self.score_column}".', "score_column")
-            return header.index(plain_name(self.score_column)) if self.score_column else None
-        named = [at for at, name in enumerate(header) if name in _SCORES]
-        found = named or number_columns(
-            table_file, [at for at, name in enumerate(header) if name in ("label", "labels")]
-        )
-        return found[0] if found else None
+    def _score_column(self, table_file: TableFile, reader: Reader) -> int | None:
+        """Pairs have no classes, so a numeric label is a score too."""
+        score, label = (reader.column(table_file, role, False) for role in ("score", "label"))
+        if score is None and label is not None and self.score_column is None:
+            return next(iter(number_columns(table_file, [label])), None)
+        return score
 
     def _split(self, rows: list[Row], training: bool) -> Any:
         """A text that stands twice is trained on once."""

@@ -85,7 +85,7 @@ class SentenceModel(Encoder, Student):
         return Outputs(embedding=embedding, extras={"pooled": pooled})
 
     def run(self, inputs: Tokens) -> list[Tensor]:
-        """The embedding, and what the last linear layer took."""
+        """The embedding, and what the head takes: the last linear layer's input, or a static table's mean."""
         first, *rest = self.net
         if self.is_static:
             features = {"sentence_embedding": _mean_vector(first.embedding.weight, inputs)}
@@ -93,10 +93,10 @@ class SentenceModel(Encoder, Student):
             features = first(inputs | ({"prompt_length": self.prompt_length} if self.prompt_length else {}))
         pooled = features.get("sentence_embedding")
         for module in rest:
-            if hasattr(module, "linear") or pooled is None:
-                pooled = features.get("sentence_embedding")
+            pooled = features.get("sentence_embedding") if hasattr(module, "linear") else pooled
             features = module(features)
-        return [features["sentence_embedding"].float(), features["sentence_embedding"] if pooled is None else pooled]
+        embedding = features["sentence_embedding"]
+        return [embedding[:, : self.net.truncate_dim].float(), embedding if pooled is None else pooled]
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.dropout)

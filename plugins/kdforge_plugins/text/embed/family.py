@@ -21,6 +21,7 @@ from kdforge_plugins.text.lengths import Tokens, in_groups
 Name = Annotated[str, "a name on the hub, or a folder. A plain transformer gets mean pooling"]
 MaxLength = Annotated[int | None, LENGTH, "in tokens; unset: the model's own limit"]
 LONGEST_STATIC = 512
+_TRIED = "A Text, to try."
 _MOST_SIGHTINGS = 120_000
 _NO_LIMIT = 10**9  # a tokenizer that has none gives a huge number
 _E5 = re.compile(r"(^|[/-])e5-(small|base|large)(?!.*instruct)")  # trained with a prefix that its files don't tell
@@ -47,7 +48,10 @@ def sentence_spec(net: Any, name: str, max_length: int | None, context: ModelCon
     own = first.max_seq_length if (first.max_seq_length or _NO_LIMIT) < _NO_LIMIT else LONGEST_STATIC
     spec = spec_of(first.model, first.tokenizer, name, max_length, context, own)
     first.max_seq_length = spec.max_length
-    return SentenceSpec(**asdict(spec), prompt=prompt)
+    spec, expected = SentenceSpec(**asdict(spec), prompt=prompt), net.preprocess([_TRIED], prompt=prompt or None)
+    if in_groups(spec.encoded([(_TRIED,)]), spec)[0]["input_ids"].tolist() != expected["input_ids"].tolist():
+        raise UserError(f"{name} prepares its texts in more ways than its tokenizer and a prompt tell.", "model")
+    return spec
 
 
 def sentence_teacher(

@@ -16,6 +16,7 @@ class TextEmbedding(OnTexts, Embedding):
     """A vector for each text, which stands in for the teacher's."""
 
     takes_pairs, takes_folders = False, True
+    timed_batch = 128
     predicts_at_once = 256  # the more there are, the closer in length those that run together
 
     def input_form(self, preprocessing: dict[str, Any]) -> SentenceSpec:

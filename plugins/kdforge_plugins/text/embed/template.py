@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kdforge import Candidate, CandidateContext, Console, Dataset, Screen, Task, UserError
+from kdforge import Candidate, CandidateContext, Console, Dataset, Facts, Screen, Task, UserError
 from kdforge_plugins.classify.template import line, model_lines
-from kdforge_plugins.embed.template import vector_file
+from kdforge_plugins.embed.template import dimensions_lines, loss_lines, vector_file
 from kdforge_plugins.loading.hub import config_of
 from kdforge_plugins.text.embed.skipping import POST_NORM_FAMILIES
 
@@ -19,7 +19,7 @@ STATIC = "static"
 _SMALL = "sentence-transformers/all-MiniLM-L6-v2"  # for a teacher that has no layers to lend
 _BATCH, _RATE, _STATIC_BATCH, _STATIC_RATE = 128, 4e-4, 512, 3e-3
 _MOST_STEPS, _MOST_VIEWS = 5000, 8
-_TEACHER_SECONDS, _STUDENT_SECONDS = 600, 900
+_SECONDS, _TEACHER_SECONDS = 1650, 600  # for both models' passes, and the teacher's part of that
 
 
 def named(role: Literal["teacher", "student"], name: str, use: str = "sentence_transformers") -> Candidate:
@@ -59,8 +59,11 @@ def for_texts(context: CandidateContext) -> list[Candidate]:
         return []
     lender = _lender(context.teachers[0] if context.teachers else TEACHER)
     is_file = bool(context.teachers and vector_file(context.teachers[0]))
-    tables = tomllib.loads("\n".join(_settings_lines(_most_epochs(context.data), 0 if is_file else _MOST_VIEWS, False)))
+    tables = tomllib.loads(
+        "\n".join(_settings_lines(context.data.facts, _most_epochs(context.data), 0 if is_file else _MOST_VIEWS, False))
+    )
     tables["train"] |= {"lr": _STATIC_RATE, "backbone_lr": _RATE}  # only a static table counts as a head
+    tables["evaluator"] = {"neighbours": {}}  # an index would take each trial a pass more
     shorter = students_of(lender)
     return [
         named("teacher", TEACHER),
@@ -90,7 +93,7 @@ def recipe_for(
         ladder = students_of(lender)
         small = ladder[-max(len(ladder) // 4, min(len(ladder), 3))]
     with Screen.open(task, data, [model, small], hardware["precision"], console) as screen:
-        screen.aim_at([model])
+        screen.aim_at(model)
         teacher_speed, student_speed = (
             screen.teacher_speed(screen.build(model)),
             screen.student_speed(screen.build(small)),
@@ -98,8 +101,8 @@ def recipe_for(
     samples, is_unhurried = len(data.train), hardware["device"] == "cuda"
     epochs, views = _most_epochs(data), _MOST_VIEWS
     if not is_unhurried:
-        epochs = int(np.clip(round(_STUDENT_SECONDS * student_speed / samples), 1, epochs))
         views = int(np.clip(round(_TEACHER_SECONDS * teacher_speed / samples), 1, views))
+        epochs = int(np.clip((_SECONDS / samples - views / teacher_speed) * student_speed, 1, epochs))
     views = 0 if vector_file(teacher) else min(views, epochs)
     minutes = max(1, round((views / teacher_speed + epochs / student_speed) * samples / 60))
     console.say(
@@ -112,23 +115,19 @@ def recipe_for(
             *line(
                 '# val_path = "pairs.csv"', "pairs with scores, to measure Spearman's on", "val_path" not in data_table
             ),
-            *line(
-                "# dimensions = [64, 128]",
-                "nested smaller spaces, in place of the teacher's",
-                not data.facts["vector_sizes"],
-            ),
+            *dimensions_lines(data_table),
             "\n[teacher]",
             *model_lines(model.table),
             "\n[student]",
             *model_lines(small.table),
             "",
-            *_settings_lines(epochs, views, small.name == STATIC),
+            *_settings_lines(data.facts, epochs, views, small.name == STATIC),
             "",
         ]
     )
 
 
-def _settings_lines(epochs: int, views: int, is_static: bool) -> list[str]:
+def _settings_lines(facts: Facts, epochs: int, views: int, is_static: bool) -> list[str]:
     """With no `views`, the teacher can't be shown new texts."""
     return [
         "[augment]",
@@ -137,7 +136,6 @@ def _settings_lines(epochs: int, views: int, is_static: bool) -> list[str]:
         *line("span = 0.5", "chance of keeping only a run of its words", views),
         f"\n[train]\nepochs = {epochs}\nbatch_size = {_STATIC_BATCH if is_static else _BATCH}",
         f"lr = {_STATIC_RATE if is_static else _RATE}\nweight_decay = 0\neval_every = {math.ceil(epochs / 2)}",
-        "\n[loss]",
-        *line("align = {}", "the teacher's own vector"),
-        *line("bank = { weight = 0.2 }", "its ranking of other texts"),
+        "",
+        *loss_lines(facts),
     ]

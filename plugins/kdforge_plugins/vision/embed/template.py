@@ -1,6 +1,5 @@
 """The models and settings that `init` and `search` take for an image encoder."""
 
-import json
 import math
 import tomllib
 from dataclasses import replace
@@ -8,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kdforge import Candidate, CandidateContext, Console, Dataset, Task
+from kdforge import Candidate, CandidateContext, Console, Dataset, Facts, Task
 from kdforge_plugins.classify.template import line, model_lines
-from kdforge_plugins.embed.template import vector_file
+from kdforge_plugins.embed.template import dimensions_lines, loss_lines, vector_file
 from kdforge_plugins.loading.hub import config_of
 from kdforge_plugins.vision.classify import candidates, offers
 from kdforge_plugins.vision.classify.plan import Budget, plan_for
@@ -38,7 +37,8 @@ def for_images(context: CandidateContext) -> list[Candidate]:
         teacher_named(context.teachers[0] if context.teachers else candidates.CONVNEXT),
     )
     epochs = int(np.clip(math.ceil(_MOST_STEPS * survey.batch_size / survey.samples), 20, 200))
-    tables = tomllib.loads("\n".join(_settings_lines(survey, teacher, epochs, _MOST_VIEWS)))
+    tables = tomllib.loads("\n".join(_settings_lines(context.data.facts, survey, teacher, epochs, _MOST_VIEWS)))
+    tables["evaluator"] = {"neighbours": {}}  # an index would take the teacher a pass more
     sides = offers.sides(survey)
     students = [
         _student(candidates.student(survey, name, side), teacher) for name in candidates.STUDENTS for side in sides
@@ -80,23 +80,19 @@ def recipe_for(
         [
             "[data]",
             data_table.strip(),
-            *line(
-                "# dimensions = [64, 128]",
-                "nested smaller spaces, in place of the teacher's",
-                not data.facts["vector_sizes"],
-            ),
+            *dimensions_lines(data_table),
             "\n[teacher]",
             *model_lines(model.table),
             "\n[student]",
             *model_lines(plan.student.table, COMMENTS),
             "",
-            *_settings_lines(survey, model, plan.epochs, plan.views),
+            *_settings_lines(data.facts, survey, model, plan.epochs, plan.views),
             "",
         ]
     )
 
 
-def _settings_lines(survey: Survey, teacher: Candidate, epochs: int, views: int) -> list[str]:
+def _settings_lines(facts: Facts, survey: Survey, teacher: Candidate, epochs: int, views: int) -> list[str]:
     is_file = teacher.table["use"] == "vectors"
     has_maps = teacher.table["use"] == "timm" and min(views, 4) * survey.samples <= MOST_STORED_MAPS
     unchanged = [
@@ -109,8 +105,6 @@ def _settings_lines(survey: Survey, teacher: Candidate, epochs: int, views: int)
         *(unchanged if is_file else augment_lines(survey, views)),
         f"\n[train]\nepochs = {epochs}\nbatch_size = {survey.batch_size}\nlr = 1e-3",
         f"eval_every = {max(1, epochs // 4)}",
-        "\n[loss]",
-        *line("align = {}", "the teacher's own vector"),
-        *line("bank = { weight = 0.2 }", "its ranking of other images"),
-        *line(f"hint = {{ features = {json.dumps(['stage4'])}, weight = 1 }}", "its last map", has_maps),
+        "",
+        *loss_lines(facts, ["stage4"] * has_maps),
     ]
