@@ -60,7 +60,7 @@ def test_published_values_and_gradients(case):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in Registry().names("loss") if name not in ("hidden", "bce", "mse")]
+    [(name, {}) for name in Registry().names("loss") if name not in ("hidden", "bce", "mse", "align", "bank")]
     + [
         ("hidden", {"features": ["layer1"]}),
         ("hkd", {"standardize": True}),
@@ -72,6 +72,11 @@ def test_published_values_and_gradients(case):
 )
 def test_contract(name, options):
     check_loss(name, **options)
+
+
+@pytest.mark.parametrize("name", ["align", "bank"])
+def test_contract_in_the_teachers_space(name):
+    check_loss(name, extras={"teacher.target": torch.randn(40, 512)})
 
 
 @pytest.mark.parametrize(

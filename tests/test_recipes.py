@@ -22,7 +22,7 @@ def test_all_mistakes_come_at_once_with_file_key_and_fix(images, capsys):
         augment={"veiws": 2},
         teacher={"use": "coatnet", "model": "coatnet_nano_rw_244"},
         student={"use": "resnet", "size": "big"},
-        train={"epochs": 0, "lr": "0.1", "optimiser": "sgd"},
+        train={"epochs": -1, "lr": "0.1", "optimiser": "sgd"},
         loss={"rkd_angel": {}, "hkd": {"temperature": -1}, "gram": {"features": ["stage7"]}},
     )
     assert main(["run", saved(tables, "run.toml")]) == 2

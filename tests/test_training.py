@@ -307,7 +307,7 @@ def test_check_shows_shapes_and_flags_terms_but_writes_nothing(images, capsys):
     assert "rkd_distance, rkd_angle would see only 8 samples" in capsys.readouterr().err
 
 
-OF_OTHER_TASKS = ("bert", "clips", "super_resolution")  # run with their tasks' tests
+OF_OTHER_TASKS = ("embedding", "bert", "clips", "super_resolution")  # run with their tasks' tests
 
 
 @pytest.mark.parametrize(

@@ -89,13 +89,8 @@ class Embeddable(ClassDataset):
         self.listing = Listing([], self.noun)
         self._order: dict[int, int] = {}
         super().__post_init__()
-        sizes = (
-            [self.dimensions]
-            if isinstance(self.dimensions, int)
-            else ()
-            if self.dimensions == "own"
-            else self.dimensions
-        )
+        given = () if self.dimensions == "own" else self.dimensions
+        sizes = [given] if isinstance(given, int) else given
         train = getattr(self, "train", self.val)
         scores = [SPEARMAN if getattr(self.val, "pairs", None) is not None else _by_labels(self.val), _by_labels(train)]
         self.facts = {**self.facts, "vector_sizes": sorted(set(sizes)), "scores": scores}

@@ -94,7 +94,7 @@ class Corpus(Embeddable, Texts):
         rows = super().rows_of(table_file, split, reader)
         if all(len(row.source.parts) == 1 for row in rows):
             return rows
-        column, singles = reader and self._score_column(table_file, reader), []
+        column, singles = self._score_column(table_file, reader) if reader else None, []
         for row, (number, cells) in zip(rows, table_file.rows, strict=True):
             score = None if column is None or len(row.source.parts) < 2 else _number(cells[column], row.source.name)
             group = row.group or f"{table_file.path}, row {number}"  # so that a holdout keeps it whole
