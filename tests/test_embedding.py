@@ -329,6 +329,15 @@ def test_a_holdout_takes_whole_classes_where_there_are_enough():
     assert len(set(built({"use": "gallery", "path": "many"}).train.labels)) == 4
 
 
+@pytest.mark.parametrize(
+    ("rows", "fault"), [(slice(None), "row 2 of .* is its header"), (slice(1, 2), "holds no texts")]
+)
+def test_pairs_are_not_lost_silently(files, rows, fault):
+    Path("pairs.csv").write_text("\n".join(["My pairs,,", *(files / "pairs.csv").read_text().splitlines()][rows]))
+    with pytest.raises(UserError, match=fault):
+        built({"use": "corpus", "path": str(files / "corpus.txt"), "val_path": "pairs.csv"})
+
+
 def test_views_of_a_corpus_are_stored_by_their_words(files):
     table = {"use": "corpus", "path": str(files / "corpus.txt")}
     plain, spliced = built(table).train, built(table, {"splice": 1}).train

@@ -55,7 +55,8 @@ class RowDataset(Dataset):
             raise UserError("goes with a `path` that has no validation split of its own.", "val_path")
         apart: Any = copy.copy(self)
         apart.path, apart.facts = self.val_path, {}
-        others = apart.rows()
+        if not (others := apart.rows()):
+            raise UserError(f"holds no {self.noun}.", "val_path")
         others = [row for row in others if row.split == "val"] or others
         return rows + [replace(row, split="val") for row in others]
 

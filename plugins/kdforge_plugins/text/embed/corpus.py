@@ -12,12 +12,14 @@ from torch import Tensor
 
 from kdforge import UserError, digest
 from kdforge_plugins.embed.dataset import Embeddable, Listed, PlaceSpec
-from kdforge_plugins.tables.columns import Reader
+from kdforge_plugins.tables.columns import Reader, has_column
 from kdforge_plugins.tables.contents import number_columns
 from kdforge_plugins.tables.rows import Row
 from kdforge_plugins.tables.table_file import TableFile
 from kdforge_plugins.text.dataset import NAMES, Texts
 from kdforge_plugins.text.split import Text, TextAugment, TextSpec, TextSplit
+
+_TITLE_ROWS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +93,7 @@ class Corpus(Embeddable, Texts):
         return source.parts[0]
 
     def rows_of(self, table_file: TableFile, split: str, reader: Reader | None = None) -> list[Row]:
+        _refuse_title(table_file)
         rows = super().rows_of(table_file, split, reader)
         if all(len(row.source.parts) == 1 for row in rows):
             return rows
@@ -132,6 +135,13 @@ class Corpus(Embeddable, Texts):
     def contents(self) -> dict[str, str]:
         scored = {} if self.val.pairs is None else {"the validation pairs": digest(self.val.pairs.tobytes())}
         return super().contents() | scored
+
+
+def _refuse_title(table_file: TableFile) -> None:
+    """With no labels to miss, a table under a title would be read by its contents, and lose its pairs."""
+    for number, cells in table_file.rows[:_TITLE_ROWS] if len(table_file.header) > 1 else ():
+        if has_column(replace(table_file, header=cells), NAMES["text"]) and not has_column(table_file, NAMES["text"]):
+            raise UserError(f"row {number} of {table_file.path} is its header. Remove the rows above it.", "path")
 
 
 def _number(cell: str, place: str) -> float | None:
