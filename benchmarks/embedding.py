@@ -4,7 +4,8 @@ python benchmarks/embedding.py CORPUS.txt PAIRS.csv WORK score runs/small/studen
 python benchmarks/embedding.py CORPUS.txt PAIRS.csv WORK sentence-transformers [--epochs 1]
 python benchmarks/embedding.py CORPUS.txt PAIRS.csv WORK model2vec
 
-The teacher's vectors of the corpus are kept in the folder WORK, with the time that they took.
+The teacher's vectors of the corpus are kept in the folder WORK, with the time that they took. For model2vec, install
+`model2vec` and `skeletoken`: its `distill` extra asks for an older transformers than kdforge does.
 """
 
 import argparse

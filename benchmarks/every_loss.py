@@ -36,7 +36,7 @@ def main(data: str, only: list[str]) -> None:
         return report
 
     Step.__call__ = timed_step
-    for_other_tasks = ("temporal_relation", "hidden", "l1", "l1_teacher")
+    for_other_tasks = ("align", "bank", "temporal_relation", "hidden", "l1", "l1_teacher")
     names = [name for name in Registry().names("loss") if name not in for_other_tasks]
     print(hardware())
     print_header("Beside `ce`", "Top-1", "Distance correlation", "Step, ms")

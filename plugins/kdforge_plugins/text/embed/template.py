@@ -19,7 +19,7 @@ STATIC = "static"
 _SMALL = "sentence-transformers/all-MiniLM-L6-v2"  # for a teacher that has no layers to lend
 _BATCH, _RATE, _STATIC_BATCH, _STATIC_RATE = 128, 4e-4, 512, 3e-3
 _MOST_STEPS, _MOST_VIEWS = 5000, 8
-_SECONDS, _TEACHER_SECONDS = 1650, 600  # for both models' passes, and the teacher's part of that
+_SECONDS, _TEACHER_SECONDS = 1350, 600  # for both models' passes, which run slower than timed, and the teacher's
 
 
 def named(role: Literal["teacher", "student"], name: str, use: str = "sentence_transformers") -> Candidate:
