@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from kdforge import Adaptation
+from kdforge_plugins.classify.evidence import output_of
 from kdforge_plugins.classify.sampling import outputs_on
 from kdforge_plugins.embed.space import POOLED, Encoder, Space
 from kdforge_plugins.embed.teacher import SpaceTeacher, principal_axes, sampled_rows
@@ -19,7 +20,7 @@ def start(student: Encoder, teacher: SpaceTeacher | None, space: Space, adaptati
     if not student.has_new_head:
         return
     split, rows = adaptation.data.train, sampled_rows(adaptation)
-    targets = teacher.stored(TARGET, adaptation, rows) if teacher else None
+    targets = output_of(adaptation, split, rows, teacher, TARGET) if teacher else None
     with adaptation.console.progress("Fitting the student's head", len(rows)) as meter:
         order = split.by_size(rows, 0)
         (features,) = outputs_on(student, split, order, [POOLED], adaptation.device, meter.advance)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """Any teacher, as one whose embedding is to be imitated."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from kdforge import Adaptation, LazyOutputs, ModelContext, Outputs, Split, Teacher, UserError
+from kdforge import Adaptation, ModelContext, Outputs, Teacher, UserError
+from kdforge_plugins.classify.evidence import output_of
 from kdforge_plugins.embed.dataset import PlaceSpec
 from kdforge_plugins.losses.align import TARGET
 
@@ -56,16 +56,9 @@ class SpaceTeacher(Teacher):
     def fit(self, adaptation: Adaptation) -> None:
         self._inner.fit(adaptation)
         if self._width:
-            vectors = self.stored("embedding", adaptation, sampled_rows(adaptation))
-            self._axes = adaptation.remembered(lambda: {"axes": principal_axes(vectors)}, vectors)["axes"][
-                :, : self._width
-            ]
-
-    def stored(self, key: str, adaptation: Adaptation, rows: np.ndarray) -> Tensor:
-        """For view 0 of these training rows."""
-        split: Split = adaptation.data.train
-        sources = [LazyOutputs(partial(adaptation.outputs, model, split, rows)) for model in self.models]
-        return self.output(key, sources)  # type: ignore[return-value]
+            vectors = output_of(adaptation, adaptation.data.train, sampled_rows(adaptation), self, "embedding")
+            fitted = adaptation.remembered(lambda: {"axes": principal_axes(vectors)}, vectors)
+            self._axes = fitted["axes"][:, : self._width]
 
     def output(self, key: str, sources: Sequence[Outputs]) -> Tensor | None:
         if key != TARGET:

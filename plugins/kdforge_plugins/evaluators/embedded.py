@@ -115,7 +115,7 @@ class Embedded:
 
 def shared_share(found: Tensor, wanted: Tensor) -> Tensor:
     """For each query, the share of the rows `wanted`, (Q, k), that were `found`."""
-    return (wanted[:, :, None] == found[:, None]).any(2).float().mean(1)
+    return (wanted[:, :, None] == found[:, None]).any(2).double().mean(1)
 
 
 def total(scores: np.ndarray) -> float:

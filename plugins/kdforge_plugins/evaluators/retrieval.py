@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kdforge import Outputs
 from kdforge_plugins.evaluators.each_model import EachModel
+from kdforge_plugins.evaluators.embedded import shared_share
 from kdforge_plugins.evaluators.nearest import nearest
 
 Count = Annotated[int, Field(ge=1, le=100)]
@@ -35,6 +36,5 @@ class Retrieval(EachModel):
         if len(kept) == 2 and len(labels) > 1:
             student, teacher = (nearest(side, max(self._ks))[1] for side in kept.values())
             for k in self._ks:
-                shared = (teacher[:, :k, None] == student[:, None, :k]).any(2)
-                metrics[f"retrieval.overlap_at_{k}"] = float(shared.double().mean())
+                metrics[f"retrieval.overlap_at_{k}"] = float(shared_share(student[:, :k], teacher[:, :k]).mean())
         return metrics

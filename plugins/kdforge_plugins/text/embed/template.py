@@ -13,6 +13,7 @@ from kdforge_plugins.classify.template import line, model_lines
 from kdforge_plugins.embed.template import dimensions_lines, loss_lines, vector_file
 from kdforge_plugins.loading.hub import config_of
 from kdforge_plugins.text.embed.skipping import POST_NORM_FAMILIES
+from kdforge_plugins.vision.classify.candidates import is_run
 
 TEACHER = "sentence-transformers/all-MiniLM-L12-v2"
 STATIC = "static"
@@ -25,7 +26,7 @@ _SECONDS, _TEACHER_SECONDS = 1350, 600  # for both models' passes, which run slo
 def named(role: Literal["teacher", "student"], name: str, use: str = "sentence_transformers") -> Candidate:
     if role == "teacher" and (vectors := vector_file(name)):
         return vectors
-    if any(Path(name, inner, "kdforge.json").is_file() for inner in ("", "student")):
+    if is_run(name):
         return Candidate(role, name, {"use": "run", "path": Path(name).absolute().as_posix()})
     is_local = Path(name).is_dir()
     table = {"use": use, "model": Path(name).resolve().as_posix() if is_local else name}
